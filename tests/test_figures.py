@@ -1,0 +1,117 @@
+"""experiments/figures.py draws what it computes, and copes with every kind of run folder."""
+
+import json
+import math
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+pytest.importorskip("matplotlib")
+
+from experiments import figures  # noqa: E402
+
+ROOT = Path(__file__).parent.parent
+CLASSES = ["cat", r"$\nonsense$", "café"]  # the second would stop mathtext
+COSINES = [[1, -0.2, 0.1], [-0.2, 1, -0.5], [0.1, -0.5, 1]]
+
+
+def make_run(folder, contrastive=True, result=None):
+    folder.mkdir(parents=True)
+    terms = {"r0": 0.5, "r2": 0.1, "rank": 7.0} if contrastive else {}
+    lines = [json.dumps({"epoch": epoch, "loss": 1 / epoch} | terms) for epoch in (1, 2, 3)]
+    (folder / "log.jsonl").write_text("\n".join(lines) + "\n")
+    if result is not None:
+        (folder / "result.json").write_text(json.dumps(result))
+    return folder
+
+
+def python(*args, cwd=ROOT):
+    return subprocess.run([sys.executable, *args], cwd=cwd, capture_output=True, text=True)
+
+
+def test_the_theory_pictures_are_those_of_the_docs(tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "draw_transfer", partial(figures.draw_transfer, graphs=2))
+    figures.main(["--out", str(tmp_path)])
+    assert len(list(tmp_path.iterdir())) == 3
+    for path in tmp_path.iterdir():
+        with Image.open(path) as new, Image.open(ROOT / "docs/pictures" / path.name) as shown:
+            assert new.size == pytest.approx(shown.size, rel=0.05)
+        assert f"(pictures/{path.name})" in (ROOT / "docs/theory.md").read_text(encoding="utf-8")
+
+
+def test_the_optimised_angles_lie_on_the_curve_of_theorem_3_3():
+    _, dots = figures.draw_simplex().axes[-1].lines
+    for tau, angle in dots.get_xydata():
+        assert angle == pytest.approx(math.degrees(math.acos(-tau / (3 - tau))), abs=1e-3)
+
+
+def test_runs_of_every_kind_are_drawn_together_and_names_stay_text(tmp_path):
+    finished = {"classes": CLASSES, "class_cosines": COSINES}
+    folders = [
+        make_run(tmp_path / r"_a $\nonsense$", result=finished),
+        make_run(tmp_path / "unlabelled", result={"classes": []}),
+        make_run(tmp_path / "unfinished baseline", contrastive=False),
+    ]
+    pictures = figures.draw_runs(folders)
+    curves, cosines = pictures["runs"], pictures["class_cosines"]
+    assert [len(ax.lines) for ax in curves.axes] == [3, 2, 2]
+    assert list(curves.axes[0].lines[0].get_ydata()) == [1, 1 / 2, 1 / 3]
+    assert [text.get_text() for text in curves.legends[0].texts] == [f.name for f in folders]
+    assert [text.get_text() for text in cosines.axes[0].get_xticklabels()] == CLASSES
+    assert cosines.axes[0].images[0].get_array()[1, 2] == -0.5
+    figures.main(["--runs", *map(str, folders), "--out", str(tmp_path / "new/out")])
+    assert {p.name for p in (tmp_path / "new/out").iterdir()} == {"runs.png", "class_cosines.png"}
+
+
+def test_a_line_that_is_still_being_written_is_left_out(tmp_path):
+    run = make_run(tmp_path / "run", contrastive=False)
+    with open(run / "log.jsonl", "a") as log:
+        log.write('{"epoch": 4, "lo')
+    (ax,) = figures.draw_runs([run])["runs"].axes
+    assert list(ax.lines[0].get_xdata()) == [1, 2, 3]
+
+
+def test_an_untrained_run_has_cosines_and_no_curves(tmp_path):
+    run = make_run(tmp_path / "run", result={"classes": CLASSES, "class_cosines": COSINES})
+    (run / "log.jsonl").unlink()
+    assert list(figures.draw_runs([run])) == ["class_cosines"]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("log.jsonl", "", "nothing to draw"),
+        ("log.jsonl", "not JSON\n", "log.jsonl"),
+        ("log.jsonl", "[1]\n", "log.jsonl"),
+        ("result.json", '{"classes": ["a", "b"], "class_cosines": [[1]]}', "result.json"),
+        ("notes.txt", "", "has no log.jsonl"),
+    ],
+)
+def test_a_folder_that_cannot_be_drawn_is_named(tmp_path, file, text, message):
+    (tmp_path / file).write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        figures.main(["--runs", str(tmp_path), "--out", str(tmp_path / "out")])
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_out_that_is_a_file_is_refused(tmp_path):
+    run = make_run(tmp_path / "run")
+    with pytest.raises(SystemExit, match="--out"):
+        figures.main(["--runs", str(run), "--out", str(run / "log.jsonl")])
+
+
+def test_a_missing_folder_gets_one_line_when_run_as_a_script(tmp_path):
+    done = python(ROOT / "experiments/figures.py", "--runs", "absent", cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "absent is not a folder" in line
+
+
+def test_without_matplotlib_one_line_says_what_to_install():
+    hide = "import runpy, sys; sys.modules['matplotlib'] = None"
+    done = python("-c", f"{hide}; runpy.run_module('experiments.figures', run_name='__main__')")
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "pip install matplotlib" in line
