@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test
+
+demo: .venv/.to-run
+	$(BIN)/python train_ssl.py
+
+test: .venv/.to-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.to-run: | $(BIN)/pip
+	$(BIN)/pip install "torch>=2.11" "torchvision>=0.26" numpy
+	touch $@
+
+.venv/.to-test: .venv/.to-run
+	$(BIN)/pip install scipy matplotlib ruff mypy pytest hatchling
+	touch $@

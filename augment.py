@@ -1,0 +1,165 @@
+"""Views of a batch: SimSiam's for images (Appendix B.2), and DACL's for anything.
+
+A view takes a batch of floats in 0 to 1 and returns another, on the same device. Each sample
+draws its own parameters. (Given a batch, torchvision's transforms draw once for all of it.)
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+View = Callable[[Tensor], Tensor]
+
+
+def choose(
+    kind: str, flip: bool = True, alpha: float = 0.9, rho: float = 0.1, sigma: float = 0.1
+) -> list[View]:
+    """The functions behind --views. Each makes a positive pair when it is called twice."""
+    views: dict[str, View] = {
+        "simsiam": partial(simsiam, flip=flip),
+        "gaussian": partial(gaussian, sigma=sigma),
+        "dacl": partial(linear_mix, alpha=alpha),
+        "dacl+": partial(any_mix, alpha=alpha, rho=rho),
+    }
+    return [views["simsiam"], views["dacl"]] if kind == "simsiam+dacl" else [views[kind]]
+
+
+# SimSiam (Chen and He, 2021). Images are N x 3 x side x side.
+
+
+def simsiam(images: Tensor, flip: bool = True) -> Tensor:
+    """Crop, flip, colour jitter, grey and blur, each with SimSiam's ranges and probability."""
+    n, _, _, side = images.shape
+
+    def uniform(low: float, high: float) -> Tensor:
+        return low + (high - low) * torch.rand(n, 1, 1, 1, device=images.device)
+
+    def chance(p: float) -> Tensor:
+        return uniform(0, 1) < p
+
+    images = crop(images, random_boxes(n, side, images.device), mirror=chance(0.5 if flip else 0))
+
+    # An image that a step passes over gets that step's neutral parameter, so no shape varies.
+    jitter = chance(0.8)
+    images = brightness(images, 1 + jitter * uniform(-0.4, 0.4))
+    images = contrast(images, 1 + jitter * uniform(-0.4, 0.4))
+    images = saturation(images, 1 + jitter * uniform(-0.4, 0.4))
+    images = hue(images, jitter * uniform(-0.1, 0.1))
+    images = saturation(images, 1 - chance(0.2).float())  # no saturation is grey
+    return blur(images, sigma=torch.where(chance(0.5), uniform(0.1, 2.0), 1e-3))
+
+
+def random_boxes(n: int, side: int, device: torch.device) -> Tensor:
+    """n rows of (top, left, height, width): 0.2 to 1 of the area, at ratios of 3/4 to 4/3."""
+    tries = 10
+    area = side**2 * (0.2 + 0.8 * torch.rand(n, tries, device=device))
+    ratio = torch.exp(math.log(4 / 3) * (2 * torch.rand(n, tries, device=device) - 1))
+    sizes = torch.stack([area / ratio, area * ratio], dim=2).sqrt().round()  # n x tries x 2
+    first_fit = (sizes <= side).all(dim=2, keepdim=True).int().argmax(dim=1, keepdim=True)
+    size = sizes.take_along_dim(first_fit, dim=1).squeeze(1).clamp(1, side)  # n x 2
+    corner = (torch.rand(n, 2, device=device) * (side - size + 1)).floor()
+    return torch.cat([corner, size], dim=1)
+
+
+def crop(images: Tensor, boxes: Tensor, mirror: Tensor) -> Tensor:
+    """Stretch each image's box to the full size, bilinearly, and mirror it where asked."""
+    side = images.shape[-1]
+    pixels = torch.arange(side, device=images.device)
+    corner, size = boxes[:, :2, None], boxes[:, 2:, None]  # N x 2 x 1: vertical, horizontal
+    # Where in the image each output row, and each output column, is read: N x 2 x side.
+    source = corner + ((pixels + 0.5) * size / side - 0.5).clamp(min=0).minimum(size - 1)
+    rows, columns = source.unbind(dim=1)
+    columns = torch.where(mirror.view(-1, 1), columns.flip(1), columns)
+    grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), dim=3)
+    return F.grid_sample(images, (2 * grid + 1) / side - 1, align_corners=False)
+
+
+def luminance(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=1)
+    return 0.2989 * red + 0.587 * green + 0.114 * blue
+
+
+# From here on, a parameter is N x 1 x 1 x 1: a value for each image.
+
+
+def brightness(images: Tensor, factor: Tensor) -> Tensor:
+    return (images * factor).clamp(0, 1)
+
+
+def contrast(images: Tensor, factor: Tensor) -> Tensor:
+    mean = luminance(images).mean(dim=(2, 3), keepdim=True)
+    return (images * factor + mean * (1 - factor)).clamp(0, 1)
+
+
+def saturation(images: Tensor, factor: Tensor) -> Tensor:
+    return (images * factor + luminance(images) * (1 - factor)).clamp(0, 1)
+
+
+def hue(images: Tensor, turns: Tensor) -> Tensor:
+    """Turn each pixel around the HSV colour wheel. Its highest and lowest channel values stay."""
+    red, green, blue = images.split(1, dim=1)
+    high, low = images.amax(dim=1, keepdim=True), images.amin(dim=1, keepdim=True)
+    chroma = (high - low).clamp(min=1e-8)
+    angle = torch.where(green == high, 2 + (blue - red) / chroma, 4 + (red - green) / chroma)
+    angle = torch.where(red == high, (green - blue) / chroma, angle) / 6 + turns
+    offset = angle - torch.arange(3, device=images.device).view(3, 1, 1) / 3  # from R, G and B
+    distance = (offset - offset.round()).abs()  # the short way round
+    # A channel is at its highest within 1/6 of a turn of its own hue, and lowest beyond 1/3.
+    return low + chroma * (2 - 6 * distance).clamp(0, 1)
+
+
+def blur(images: Tensor, sigma: Tensor) -> Tensor:
+    """Gaussian blur, with a kernel about a tenth of the side: down the rows, then across."""
+    side = images.shape[-1]
+    radius = max(side // 20, 1)
+    offsets = torch.arange(-radius, radius + 1, device=images.device).view(-1, 1, 1, 1, 1)
+    weights = torch.softmax(-((offsets / sigma) ** 2) / 2, dim=0)  # taps x N x 1 x 1 x 1
+    images = F.pad(images, [radius] * 4, mode="reflect")
+    for dim in 2, 3:
+        blurred = weights[0] * images.narrow(dim, 0, side)
+        for tap in range(1, 2 * radius + 1):
+            blurred.addcmul_(weights[tap], images.narrow(dim, tap, side))
+        images = blurred
+    return images
+
+
+# DACL (Verma et al., 2021). x is a batch of any shape: images, or the rows of a table.
+# Each sample's partner is a random number of places further round the batch, so never itself.
+
+
+def gaussian(x: Tensor, sigma: float = 0.1) -> Tensor:
+    """The baseline: x + N(0, sigma^2)."""
+    return x + sigma * torch.randn_like(x)
+
+
+def linear_mix(x: Tensor, alpha: float = 0.9) -> Tensor:
+    """lambda * x + (1 - lambda) * partner, with lambda ~ U(alpha, 1)."""
+    n = len(x)
+    partner = x[(torch.arange(n, device=x.device) + torch.randint(1, n, [n], device=x.device)) % n]
+    lam = alpha + (1 - alpha) * torch.rand([n] + [1] * (x.ndim - 1), device=x.device)
+    return lam * x + (1 - lam) * partner
+
+
+def geometric_mix(x: Tensor, alpha: float = 0.9) -> Tensor:
+    """x^lambda * partner^(1 - lambda), with lambda ~ U(alpha, 1). x must not be negative."""
+    n = len(x)
+    partner = x[(torch.arange(n, device=x.device) + torch.randint(1, n, [n], device=x.device)) % n]
+    lam = alpha + (1 - alpha) * torch.rand([n] + [1] * (x.ndim - 1), device=x.device)
+    return x**lam * partner ** (1 - lam)
+
+
+def binary_mix(x: Tensor, rho: float = 0.1) -> Tensor:
+    """x, with each feature taken from the partner with probability rho."""
+    n = len(x)
+    partner = x[(torch.arange(n, device=x.device) + torch.randint(1, n, [n], device=x.device)) % n]
+    return torch.where(torch.rand(x.shape, device=x.device) < rho, partner, x)
+
+
+def any_mix(x: Tensor, alpha: float = 0.9, rho: float = 0.1) -> Tensor:
+    """DACL+: for each sample, one of the three mixes above."""
+    mixes = torch.stack([linear_mix(x, alpha), geometric_mix(x, alpha), binary_mix(x, rho)])
+    return mixes[torch.randint(3, [len(x)], device=x.device), torch.arange(len(x), device=x.device)]

@@ -1,0 +1,180 @@
+"""The papers' data sets as tensors, their recipes (Appendix B.1, B.2), and label noise (B.5)."""
+
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plumbing import arrays, downloads, folders, images
+from plumbing.dataset import Dataset, Listing, number_classes, union, with_classes
+from plumbing.errors import Mistake
+
+# The defaults that a data set brings. Every flag overrides them.
+RECIPES: dict[str, dict[str, Any]] = {
+    "demo": {"arch": "small", "image_size": 32, "batch_size": 256, "epochs": 10},
+    "small images": {"arch": "preact18", "image_size": 32, "batch_size": 512, "epochs": 200},
+    "large images": {"arch": "resnet50", "image_size": 64, "batch_size": 1536, "epochs": 200},
+    "table": {"arch": "mlp", "image_size": 32, "batch_size": 256, "epochs": 50},
+}
+
+# To train_uda.py these names mean their domains. Elsewhere the last two mean their union.
+DOMAINS = {
+    "demo": ["demo-original", "demo-synthetic"],
+    "digits": ["svhn", "mnist", "usps", "mnist-m"],
+    "domainnet": [f"domainnet-{name}" for name in ("clipart", "painting", "real", "sketch")],
+}
+DIGITS = ["digits", *DOMAINS["digits"]]
+DEMOS = ["demo", *DOMAINS["demo"]]
+LARGE = ["imagenet100", "domainnet", *DOMAINS["domainnet"]]
+NAMES = [*DEMOS, "cifar10", "cifar100", "fashion-mnist", *DIGITS, *LARGE]
+
+
+def locate(name: str) -> str:
+    """The name of a known data set as it is; a folder or an .npz as its absolute path."""
+    if name in NAMES:
+        return name
+    path = Path(name).expanduser()
+    if name and (path.is_dir() or (path.is_file() and path.suffix.lower() == ".npz")):
+        return str(path.resolve())
+    if path.suffix.lower() in (".csv", ".tsv"):
+        delimiter = "," if path.suffix.lower() == ".csv" else "\t"
+        raise Mistake(
+            f"--dataset takes a table as an .npz. For a header line and labels in the last column:"
+            f" t = np.loadtxt({name!r}, str, delimiter={delimiter!r}, skiprows=1, quotechar='\"');"
+            " np.savez('table.npz', x_train=t[:, :-1].astype(float), y_train=t[:, -1])"
+        )
+    raise Mistake(f"data set {name!r} is no folder, no .npz file, and none of {', '.join(NAMES)}")
+
+
+def recipe(*names: str) -> dict[str, Any]:
+    """The first data set's recipe. Unlike the paper, we never mirror digits by default."""
+    if names[0] in DEMOS:
+        kind = "demo"
+    elif names[0] in LARGE:
+        kind = "large images"
+    else:
+        kind = "table" if arrays.is_table(names[0]) else "small images"
+    flip = not any(name in DIGITS for name in names)
+    return {**RECIPES[kind], "flip": flip, "views": "dacl" if kind == "table" else "simsiam"}
+
+
+def load(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
+    """A data set on the CPU. A table's columns are scaled by ranges, or else by their own."""
+    root, size, limit = Path(args.data_dir).expanduser(), args.image_size, args.limit
+    if name in DEMOS:
+        return demo(name, size, limit)
+    if name in DOMAINS:
+        return union([load(domain, args) for domain in DOMAINS[name]])
+    if name in downloads.SOURCES:
+        return arrays.build(name, downloads.fetch(name, root), size, limit)
+    if name not in NAMES and Path(name).is_file():
+        dataset = arrays.read(Path(name), size, limit, ranges)
+        if dataset.ranges is not None and args.arch != "mlp":
+            raise Mistake(f"--arch {args.arch} needs images, and {name} is a table: use --arch mlp")
+        return dataset
+
+    if name == "mnist-m":
+        folder = root / "mnist_m"
+        train, test, classes = mnist_m(folder)
+    elif name == "imagenet100":
+        folder = root / "imagenet"
+        train, test, classes = imagenet100(folder)
+    elif name in DOMAINS["domainnet"]:
+        folder = root / "domainnet"
+        train, test, classes = domainnet(folder, name.removeprefix("domainnet-"))
+    else:
+        folder = Path(name)
+        folders.keep_out(folder, {"--data-dir": root, "--out": Path(args.out)})
+        train, test, classes = folders.layout(folder)
+    return images.read(name, folder, train, test, classes, size=size, limit=limit, data_dir=root)
+
+
+def demo(name: str, size: int, limit: int | None) -> Dataset:
+    """10,000 images of Fashion-MNIST. Its two domains are disjoint halves, one recoloured."""
+    whole = arrays.load(Path(__file__).parent / "assets" / "demo.npz")
+    if name != "demo":
+        whole = {key: array[DOMAINS["demo"].index(name) :: 2] for key, array in whole.items()}
+    if name == "demo-synthetic":  # from white on black to yellow on blue
+        background, ink = [30, 60, 130], [250, 210, 80]
+        for key in "x_train", "x_test":
+            grey = whole[key][..., None] / 255
+            whole[key] = (grey * ink + (1 - grey) * background).round().astype("uint8")
+    return arrays.build(name, whole, size, limit)
+
+
+def mnist_m(folder: Path) -> tuple[Listing, Listing, list[str]]:
+    advice = (
+        "MNIST-M has no stable address: find mnist_m.tar.gz of Ganin et al., 2016 (md5"
+        f" 859df31c91afe82e80e5012ba928f279), and unpack it in {folder.parent}"
+    )
+    train, test = (
+        folders.from_list(folder / f"mnist_m_{split}_labels.txt", f"mnist_m_{split}/", 10, advice)
+        for split in ("train", "test")
+    )
+    return train, test, [str(digit) for digit in range(10)]
+
+
+def imagenet100(folder: Path) -> tuple[Listing, Listing, list[str]]:
+    """The first 100 classes in sorted order (B.1), not the list that others give this name."""
+    for split in "train", "val":
+        if not (folder / split).is_dir() or not folders.subfolders(folder / split):
+            raise Mistake(
+                f"{folder / split} has no class folders: get ILSVRC2012 from https://image-net.org"
+                f" and lay it out as {folder}/{{train,val}}/<wnid>/*.JPEG"
+            )
+    first = folders.subfolders(folder / "train")[:100]
+    train, test = (folders.by_class(folder, split, first) for split in ("train", "val"))
+    return number_classes(str(folder), train, test)
+
+
+def domainnet(folder: Path, domain: str) -> tuple[Listing, Listing, list[str]]:
+    """Labels are the lists' 345 numbers, since painting's training list lacks a class."""
+    advice = (
+        f"Get the cleaned {domain}.zip, {domain}_train.txt and {domain}_test.txt from"
+        f" https://ai.bu.edu/M3SDA/ and unpack them in {folder}"
+    )
+    train, test = (
+        folders.from_list(folder / f"{domain}_{split}.txt", "", 345, advice)
+        for split in ("train", "test")
+    )
+    return train, test, [str(number) for number in range(345)]
+
+
+def load_domains(args: Namespace, ranges: Tensor | None = None) -> dict[str, Dataset]:
+    """The --domains by their short names, with one numbering of their classes."""
+    domains: dict[str, Dataset] = {}
+    # The source comes first: if these are tables, its ranges scale them all.
+    for name in sorted(args.domains, key=lambda name: Path(name).stem != args.source):
+        domains[Path(name).stem] = dataset = load(name, args, ranges)
+        ranges = dataset.ranges
+    domains = {Path(name).stem: domains[Path(name).stem] for name in args.domains}
+    if len({tuple(dataset.shape) for dataset in domains.values()}) > 1:
+        raise Mistake("--domains must be all images or all tables")
+
+    labelled = {name: dataset for name, dataset in domains.items() if dataset.classes}
+    first = next(iter(labelled), "")
+    for name, dataset in labelled.items():
+        if odd := sorted(set(dataset.classes) ^ set(labelled[first].classes)):
+            raise Mistake(
+                f"--domains must have the same classes, but {first} and {name} differ in"
+                f" {', '.join(odd[:5])}"
+            )
+        domains[name] = with_classes(dataset, labelled[first].classes)
+    return domains
+
+
+def add_noise(dataset: Dataset, rate: float, kind: str, seed: int) -> tuple[Dataset, float]:
+    """The data with noisy training labels in place of the clean ones, and the share that moved.
+
+    With probability rate, a label moves to one of the other classes (symmetric, B.5) or to the
+    next class (pair). Test labels stay clean.
+    """
+    labels, r = dataset.train.labels, len(dataset.classes)
+    generator = torch.Generator().manual_seed(seed)
+    moves = torch.rand(len(labels), generator=generator) < rate
+    shift = 1 if kind == "pair" else torch.randint(1, r, labels.shape, generator=generator)
+    noisy = replace(dataset.train, y=(labels + moves * shift) % r)
+    return replace(dataset, train=noisy), moves.double().mean().item()

@@ -1,0 +1,1 @@
+"""What no paper would mention. Nothing here imports a top-level file."""

@@ -1,0 +1,185 @@
+"""Arrays as a data set: the user's .npz of images or of a table. Nothing is unpickled."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from plumbing.dataset import MAX_BYTES, Dataset, Listing, check_size, number_classes, sample
+from plumbing.errors import Mistake
+from plumbing.images import square
+
+KEYS = ("x_train", "y_train", "x_test", "y_test")
+SAVE = "np.savez('data.npz', x_train=x, y_train=y)"
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        raise Mistake(f"{path} is damaged or no .npz ({error}); write it with {SAVE}") from error
+
+
+def shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """The shape of each array, checked from the headers alone, before any data is read."""
+    found, size = {}, 0
+    with readable(path), zipfile.ZipFile(path) as archive:
+        for member in archive.namelist():
+            if not member.endswith(".npy"):
+                continue
+            with archive.open(member) as file:
+                if np.lib.format.read_magic(file) == (1, 0):
+                    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+                else:
+                    shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+            key = member.removesuffix(".npy")
+            if dtype.hasobject or (key.startswith("x_") and dtype.kind not in "buif"):
+                what = "pickled objects" if dtype.hasobject else f"{dtype}, not numbers"
+                kind = "float" if key.startswith("x_") else "str"
+                raise Mistake(f"{path}: {key} holds {what}; save {key}.astype({kind})")
+            found[key] = shape
+            size += math.prod(shape) * dtype.itemsize if key in KEYS else 0
+    if problem := misshapen(found):
+        raise Mistake(f"{path}: {problem}")
+    if size > MAX_BYTES:
+        raise Mistake(f"{path} holds {size / 2**30:.1f} GiB, over our 16: save fewer or as bytes")
+    return found
+
+
+def misshapen(found: dict[str, tuple[int, ...]]) -> str | None:
+    """What is wrong with arrays of these shapes, and the line of numpy that mends it."""
+    if "x_train" not in found:
+        return f"there is no x_train among {list(found)}; write it with {SAVE}"
+    for key in found:
+        if key not in KEYS and key.lower().replace("val", "test") in KEYS and "x_test" not in found:
+            return f"{key} would be ignored; the names are {', '.join(KEYS)}"
+        if key not in KEYS and key.lower() in KEYS:
+            return f"{key} would be ignored; name it {key.lower()}"
+    for split in "train", "test":
+        x, y = f"x_{split}", f"y_{split}"
+        if x not in found:
+            return f"there is {y} but no {x}" if y in found else None
+        shape = found[x]
+        if len(shape) not in (2, 3, 4) or 0 in shape[1:] or found["x_train"][0] == 0:
+            return f"{x} is {shape}, not N x H x W (x 3) or N x D; try {x}.reshape(len({x}), -1)"
+        if len(shape) == 4 and shape[3] not in (1, 3):
+            mend = ".transpose(0, 2, 3, 1)" if shape[1] in (1, 3) else "[..., :3]"
+            return f"{x} is {shape}, not N x H x W x 3; save {x}{mend}"
+        if 2 in (len(shape), len(found["x_train"])) and shape[1:] != found["x_train"][1:]:
+            return f"{x} is {shape} but x_train is {found['x_train']}; give both the same columns"
+        if y in found and found[y] not in (shape[:1], (shape[0], 1)):
+            mend = f"; for one-hot labels, save {y}.argmax(1)" if len(found[y]) == 2 else ""
+            return f"{y} is {found[y]}, but {x} needs {shape[0]} labels{mend}"
+    return None
+
+
+def is_table(name: str) -> bool:
+    path = Path(name)
+    return path.is_absolute() and path.is_file() and len(shapes(path)["x_train"]) == 2
+
+
+def read(path: Path, size: int, limit: int | None, ranges: Tensor | None = None) -> Dataset:
+    found = shapes(path)
+    count = min(found["x_train"][0], limit or math.inf) + found.get("x_test", (0,))[0]
+    if len(found["x_train"]) == 2:
+        check_size(str(path), int(count), found["x_train"][1:], itemsize=4)
+    else:
+        check_size(str(path), int(count), (3, size, size))
+    return build(str(path), load(path), size, limit, ranges)
+
+
+def load(path: Path) -> dict[str, np.ndarray]:
+    with readable(path), np.load(path) as archive:
+        return {key: archive[key] for key in KEYS if key in archive}
+
+
+def build(
+    source: str,
+    arrays: Mapping[str, np.ndarray],
+    size: int,
+    limit: int | None,
+    ranges: Tensor | None = None,
+) -> Dataset:
+    """The data set in x_train and the others. A table is scaled by ranges, or else by its own."""
+    listings = {}
+    for split in "train", "test":
+        if (x := arrays.get(f"x_{split}")) is not None and len(x) > 0:
+            check_values(source, f"x_{split}", x)
+            y = arrays.get(f"y_{split}")
+            y = None if y is None else plain_labels(source, f"y_{split}", y)
+            listings[split] = Listing(np.arange(len(x)), y)
+    train, test, classes = number_classes(source, listings["train"], listings.get("test"))
+    train = sample(train, limit)
+    x_train = arrays["x_train"]
+    parts = (x_train, train.ids), (arrays["x_test"] if "test" in listings else x_train, test.ids)
+
+    if x_train.ndim > 2:
+        check_size(source, len(train) + len(test), (3, size, size))
+        first, second = (resized(x, rows, size) for x, rows in parts)
+        return Dataset(train.filled(first), test.filled(second), classes)
+    if ranges is None:
+        rows = x_train[train.ids]
+        ranges = torch.from_numpy(np.array([rows.min(axis=0), rows.max(axis=0)], dtype=np.float64))
+    if ranges.shape[1] != x_train.shape[1]:
+        raise Mistake(f"{source} has {x_train.shape[1]} columns, but {ranges.shape[1]} are needed")
+    first, second = (scaled(x, rows, ranges.numpy()) for x, rows in parts)
+    return Dataset(train.filled(first), test.filled(second), classes, ranges=ranges)
+
+
+def check_values(source: str, key: str, x: np.ndarray) -> None:
+    low, high = x.min(), x.max()  # NaN, if there is one
+    if not (np.isfinite(low) and np.isfinite(high)):
+        place = np.unravel_index(np.isfinite(x).argmin(), x.shape)
+        where = f"row {place[0]}, column {place[1]}" if x.ndim == 2 else f"image {place[0]}"
+        raise Mistake(
+            f"{source}: {key} has {x[place]} in {where}, counted from 0; drop or fill it, as in"
+            f" np.nan_to_num({key}, posinf=0, neginf=0)"
+        )
+    white = 1 + 1e-3 if x.dtype.kind == "f" else 255  # resized floats overshoot a little
+    if x.ndim > 2 and (low < -1e-3 or high > white):
+        mend = f"({key} - {key}.min()) / np.ptp({key})"
+        mend = f"{key} / 255" if low >= 0 and high <= 255 else mend
+        raise Mistake(
+            f"{source}: {key} is {x.dtype} from {low:g} to {high:g}, but images are bytes, or"
+            f" floats in 0 to 1; save {mend}"
+        )
+
+
+def plain_labels(source: str, key: str, y: np.ndarray) -> np.ndarray:
+    """Labels as a vector of integers or of strings."""
+    y = y.reshape(-1)
+    if y.dtype.kind == "S":
+        return np.char.decode(y, errors="backslashreplace")
+    if y.dtype.kind in "iuU":
+        return y
+    if y.dtype.kind in "bf" and np.isfinite(y).all() and (y % 1 == 0).all():
+        return y.astype(np.int64)
+    raise Mistake(f"{source}: {key} must name classes, by integers or strings: {key}.astype(str)")
+
+
+def resized(x: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+    images = np.empty((len(rows), 3, size, size), dtype=np.uint8)
+    for i, row in enumerate(rows):
+        pixels = x[row, ..., 0] if x.shape[3:] == (1,) else x[row]
+        if x.dtype.kind in "bf":
+            pixels = (pixels * np.float32(255)).round()
+        images[i] = square(Image.fromarray(pixels.astype(np.uint8)), size)
+    return images
+
+
+def scaled(x: np.ndarray, rows: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """Each column from its range to 0 to 1. A constant column becomes 0, in new rows too."""
+    low, high = ranges
+    span = np.where(high > low, high - low, np.inf)
+    table = np.empty((len(rows), x.shape[1]), dtype=np.float32)
+    for start in range(0, len(rows), 4096):  # in float64, but not all at once
+        table[start : start + 4096] = (x[rows[start : start + 4096]] - low) / span
+    return table

@@ -1,0 +1,48 @@
+"""checkpoint.pt: written atomically, and read as tensors and plain values only."""
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plumbing.errors import Mistake
+from plumbing.files import atomic
+
+FORMAT = 1
+KEYS = {"args", "model", "shape", "classes", "ranges", "checksum", "log"}
+KEYS |= {"optimizer", "schedule", "scaler"}
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
+    buffer = io.BytesIO()  # given a file, torch.save would hide a full disk in a RuntimeError
+    torch.save({"format": FORMAT, **content}, buffer)
+    with atomic(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The checkpoint in a file or in a run's folder, on the CPU."""
+    if path.is_dir():
+        path = path / "checkpoint.pt"
+    if not path.is_file():
+        raise Mistake(f"there is no checkpoint at {path}; give a run's folder or its checkpoint.pt")
+    remedy = "use another file or --out, or move it away"
+    with open(path, "rb") as file:
+        try:
+            if zipfile.ZipFile(file).testzip():  # torch.load does not look at the checksums
+                raise zipfile.BadZipFile
+            file.seek(0)
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise Mistake(f"{path} holds pickled objects, which we never load; {remedy}") from error
+        except Exception as error:  # a damaged archive raises many kinds
+            raise Mistake(f"{path} is truncated, damaged or no checkpoint; {remedy}") from error
+    version = content.get("format") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise Mistake(f"{path} has format {version}, newer than this specl's {FORMAT}; upgrade")
+    if not isinstance(version, int) or version != FORMAT or not content.keys() >= KEYS:
+        raise Mistake(f"{path} is not a checkpoint of specl; {remedy}")
+    return content

@@ -1,0 +1,133 @@
+"""The device, its precision, and the processes that torchrun starts."""
+
+import os
+import platform
+from argparse import Namespace
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from plumbing.errors import Mistake
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def choose(name: str) -> torch.device:
+    """The device behind --device. On CUDA, each process of a machine takes its own GPU."""
+    # Large tensors on the CPU get huge pages, which saves most of a step's page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    present = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available() and processes() == 1,
+        "cpu": True,
+    }
+    if name == "auto":
+        name = next(name for name in present if present[name])
+    if not present[name]:
+        raise Mistake(f"--device {name}: {name.upper()} is not available here; use --device cpu")
+    if name != "cuda":
+        return torch.device(name)
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
+        raise Mistake(f"there are more processes than GPUs: use --nproc-per-node {gpus}")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.benchmark = True
+    return device
+
+
+def start(args: Namespace) -> torch.device:
+    """Choose the device, and join the other processes."""
+    device = choose(args.device)
+    if processes() > 1:
+        # Decoding or evaluating on one process may keep the rest waiting for long. A process
+        # that dies does not: torchrun ends the job.
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            timeout=timedelta(hours=6),
+            device_id=device if device.type == "cuda" else None,
+        )
+    return device
+
+
+def precision(asked: str, device: torch.device) -> str:
+    """auto takes bf16 only where the hardware has it: emulated, it is far slower than fp32."""
+    if asked != "auto":
+        return asked
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return "bf16"
+    return "fp32"
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else name
+
+
+def accelerate(
+    model: nn.Module, device: torch.device, args: Namespace
+) -> tuple[Callable[[Tensor], Tensor], torch.amp.GradScaler]:
+    """The model's forward pass with DDP, mixed precision and --compile, and a gradient scaler.
+
+    The model moves to the device and stays a plain module. The scaler acts only under fp16.
+    """
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network: Any = model
+    if dist.is_initialized():
+        if device.type == "cuda":  # SyncBatchNorm does not exist on the CPU
+            network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
+        network = nn.parallel.DistributedDataParallel(network)
+        # Broadcasting BatchNorm's buffers between two views would spoil the first one's graph.
+        # The switch has one name up to torch 2.12, and another after.
+        network.broadcast_buffers = network.forward_sync_buffers = False
+    network = compiled(network, args)
+    dtype = DTYPES[precision(args.precision, device)]
+
+    def encode(x: Tensor) -> Tensor:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            return network(x)
+
+    return encode, torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+
+
+def compiled(function: Callable[..., Tensor], args: Namespace) -> Callable[..., Tensor]:
+    return torch.compile(function) if args.compile else function
+
+
+class Gather(torch.autograd.Function):
+    """Every process computes the whole batch's loss, so a row's gradient comes from all of them.
+
+    Summing gives `processes` times the true gradient, which DDP's averaging then undoes.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        parts = [torch.empty_like(rows) for _ in range(processes())]
+        dist.all_gather(parts, rows)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        gradient = gradient.contiguous().clone()
+        dist.all_reduce(gradient)
+        return gradient.chunk(processes())[rank()]
+
+
+def gather(rows: Tensor) -> Tensor:
+    """The rows of all processes, in the order of their ranks. Gradients flow back through it."""
+    return Gather.apply(rows.contiguous()) if dist.is_initialized() else rows

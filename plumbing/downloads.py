@@ -1,0 +1,81 @@
+"""torchvision's data sets, fetched so that a failed download leaves nothing behind."""
+
+import contextlib
+import importlib.util
+import io
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from torchvision import datasets
+
+from plumbing.errors import Mistake
+
+# torchvision's class, and what it reads in --data-dir.
+SOURCES = {
+    "cifar10": (datasets.CIFAR10, ["cifar-10-batches-py"]),
+    "cifar100": (datasets.CIFAR100, ["cifar-100-python"]),
+    "svhn": (datasets.SVHN, ["train_32x32.mat", "test_32x32.mat"]),
+    "mnist": (datasets.MNIST, ["MNIST"]),
+    "usps": (datasets.USPS, ["usps.bz2", "usps.t.bz2"]),
+    "fashion-mnist": (datasets.FashionMNIST, ["FashionMNIST"]),
+}
+
+
+def open_splits(name: str, root: Path, download: bool) -> dict[str, np.ndarray]:
+    """The arrays x_train, y_train, x_test and y_test. Labels are digits or class names."""
+    source: Any = SOURCES[name][0]
+    arrays = {}
+    for split in "train", "test":
+        if name == "svhn":
+            part = source(root, split=split, download=download)
+            x, y = part.data.transpose(0, 2, 3, 1), part.labels
+        else:
+            part = source(root, train=split == "train", download=download)
+            x, y = np.asarray(part.data), np.asarray(part.targets)
+        arrays[f"x_{split}"] = x
+        arrays[f"y_{split}"] = y if name in ("svhn", "mnist", "usps") else np.array(part.classes)[y]
+    return arrays
+
+
+def fetch(name: str, root: Path) -> dict[str, np.ndarray]:
+    if name == "svhn" and importlib.util.find_spec("scipy") is None:
+        raise Mistake("--dataset svhn needs scipy: pip install scipy")
+    with contextlib.suppress(Exception):  # missing or damaged: torchvision raises many kinds
+        return open_splits(name, root, download=False)
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / f".{name}.lock"):
+        with contextlib.suppress(Exception):  # another process may have fetched it meanwhile
+            return open_splits(name, root, download=False)
+        return download(name, root)
+
+
+def download(name: str, root: Path) -> dict[str, np.ndarray]:
+    """Into a folder of its own, from which files move to root only once they have opened."""
+    source, parts = SOURCES[name]
+    staging = root / f".{name}.partial"
+    shutil.rmtree(staging, ignore_errors=True)  # of a process that was killed
+    staging.mkdir()
+    print(f"downloading {name} into {root}", flush=True)
+    try:
+        if (archive := root / getattr(source, "filename", "")).is_file():  # the user brought it
+            shutil.copy(archive, staging)
+        # torchvision's progress bar is for a terminal, and standard error for our one line.
+        with contextlib.redirect_stderr(sys.stdout if sys.stdout.isatty() else io.StringIO()):
+            arrays = open_splits(name, staging, download=True)
+        for file in [f for f in staging.rglob("*") if f.relative_to(staging).parts[0] in parts]:
+            if file.is_file():
+                target = root / file.relative_to(staging)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
+        return arrays
+    except Exception as error:
+        raise Mistake(
+            f"the download of {name} failed ({' '.join(str(error).split())[:200]}); run again, or"
+            f" put {' and '.join(parts)} into {root} (--data-dir)"
+        ) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

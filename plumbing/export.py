@@ -1,0 +1,35 @@
+"""Features as an .npz table, in the form that --dataset reads."""
+
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from plumbing.dataset import Dataset
+from plumbing.errors import Mistake, say
+from plumbing.files import atomic
+
+
+def check(path: Path) -> None:
+    """Refuse, before any work, a name that would cost the user a file."""
+    if path.suffix.lower() != ".npz":
+        raise Mistake(f"--export {path} must end in .npz")
+    if path.exists():
+        raise Mistake(f"--export {path} exists already; delete it, or choose another name")
+
+
+def write(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None:
+    names = np.array(dataset.classes)
+    if all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names):
+        names = np.array([int(name) for name in names]) if names.itemsize <= 4 * 18 else names
+    arrays = {}
+    for key, split, features in ("train", dataset.train, f_train), ("test", dataset.test, f_test):
+        if len(split) > 0:
+            arrays[f"x_{key}"] = features.cpu().numpy()
+            arrays[f"{'files' if split.ids.dtype.kind == 'U' else 'rows'}_{key}"] = split.ids
+            if split.y is not None:
+                arrays[f"y_{key}"] = names[split.y.numpy()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as file:
+        np.savez(file, allow_pickle=False, **arrays)
+    say(f"{', '.join(arrays)} are in {path}")

@@ -1,0 +1,143 @@
+"""Image files as arrays of bytes: decoded once, on all cores, and then cached."""
+
+import contextlib
+import hashlib
+import os
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch.utils.data import DataLoader
+
+from plumbing.dataset import Dataset, Listing, check_size, sample
+from plumbing.errors import Mistake, warn
+from plumbing.files import atomic
+from plumbing.flags import digest
+from plumbing.progress import live
+
+FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+
+
+def square(image: Image.Image, size: int) -> np.ndarray:
+    """The whole image, resized, as 3 x size x size bytes."""
+    image = image.resize((size, size), Image.Resampling.BILINEAR).convert("RGB")
+    return np.asarray(image).transpose(2, 0, 1)
+
+
+def decode(path: str, size: int) -> np.ndarray:
+    """The picture that a viewer shows: upright, in RGB, over white."""
+    image: Image.Image
+    with Image.open(path, formats=FORMATS) as image:
+        image.draft(None, (8 * size, 8 * size))  # a large JPEG is decoded at a fraction of its size
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
+            grey = np.asarray(image)
+            white = 1 if image.mode == "F" else 65535
+            if not 0 <= grey.min() <= grey.max() <= white:
+                raise ValueError(f"its values are not in 0 to {white}")
+            if "transparency" in image.info:
+                grey = np.where(grey == image.info["transparency"], white, grey)
+            image = Image.fromarray((grey * np.float32(255 / white)).round().astype(np.uint8))
+        if image.has_transparency_data:
+            layer = image.convert("RGBA")
+            image = Image.new("RGB", layer.size, "white")
+            image.paste(layer, mask=layer)
+        return square(image if image.mode == "RGB" else image.convert("RGB"), size)
+
+
+def decode_each(paths: list[str], size: int) -> list[np.ndarray | str]:
+    """For each file its pixels, or the reason why there are none."""
+    results: list[np.ndarray | str] = []
+    for path in paths:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Pillow's, on odd metadata
+                results.append(decode(path, size))
+        except UnidentifiedImageError:
+            results.append(f"it is none of {', '.join(FORMATS)}")
+        except Exception as error:  # Pillow's decoders raise many kinds
+            results.append(str(error) or type(error).__name__)
+    return results
+
+
+def decode_all(paths: list[str], size: int) -> dict[str, np.ndarray]:
+    """x holds the images that decode. The rest are in `bad`, by position, with `reasons`."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    loader = DataLoader(
+        paths,  # type: ignore[arg-type,var-annotated]
+        batch_size=16,
+        collate_fn=partial(decode_each, size=size),
+        num_workers=min(cores or 1, len(paths) // 32),
+    )
+    x = np.empty((len(paths), 3, size, size), dtype=np.uint8)
+    bad: dict[int, str] = {}
+    for i, result in enumerate(result for batch in loader for result in batch):
+        if isinstance(result, str):
+            bad[i] = result
+        else:
+            x[i - len(bad)] = result
+        if i % 64 == 0:
+            live(f"decoded {i:,} of {len(paths):,} images")
+    live("")
+    return {
+        "x": x[: len(paths) - len(bad)],
+        "bad": np.array(list(bad), dtype=np.int64),
+        "reasons": np.array(list(bad.values()), dtype=str),
+    }
+
+
+def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
+    """decode_all, from the cache if that is sound and was made from these very files."""
+    state = hashlib.sha256()
+    for path in paths:
+        state.update(ascii(path).encode())
+        with contextlib.suppress(OSError):  # a missing file is named when it fails to decode
+            stat = os.stat(path)
+            state.update(f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}".encode())
+
+    cache.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{cache}.lock"):  # one process decodes, and the others find its cache
+        try:
+            with open(cache, "rb") as file, np.load(file) as stored:
+                if stored["state"] == state.hexdigest():
+                    return {key: stored[key] for key in ("x", "bad", "reasons")}
+        except Exception:  # missing or damaged, in whichever way: it is rebuilt
+            pass
+        print(f"decoding {len(paths):,} images, once", flush=True)
+        arrays = decode_all(paths, size)
+        with atomic(cache) as out:
+            np.savez(out, allow_pickle=False, state=state.hexdigest(), **arrays)
+        return arrays
+
+
+def read(
+    source: str,
+    root: Path,
+    train: Listing,
+    test: Listing,
+    classes: list[str],
+    *,
+    size: int,
+    limit: int | None,
+    data_dir: Path,
+) -> Dataset:
+    """The data set whose listings name files under root."""
+    train = sample(train, limit)
+    check_size(source, len(train) + len(test), (3, size, size))
+    names = [*train.ids.tolist(), *test.ids.tolist()]
+    key = digest(f"{source} {root.resolve()} {size} {limit}")
+    paths = [os.path.join(root, name) for name in names]
+    arrays = cached(paths, size, data_dir / "cache" / f"{key}.npz")
+
+    for i, reason in zip(arrays["bad"], arrays["reasons"], strict=True):
+        warn(f"skipped {paths[i]}: {reason}")
+    good = np.ones(len(names), dtype=bool)
+    good[arrays["bad"]] = False
+    train, test = train[good[: len(train)]], test[good[len(train) :]]
+    if len(train) == 0:
+        raise Mistake(f"no training image in {root} could be decoded")
+    x_train, x_test = np.split(arrays["x"], [len(train)])
+    skipped = [names[i] for i in arrays["bad"]]
+    return Dataset(train.filled(x_train), test.filled(x_test), classes, skipped)

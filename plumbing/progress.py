@@ -1,0 +1,61 @@
+"""What a person sees while a run is under way and when it ends."""
+
+import shutil
+import sys
+from typing import Any
+
+from plumbing.errors import is_main, one_line
+
+ACCURACIES = {
+    "linear": "linear",
+    "linear_top5": "linear top-5",
+    "knn": "kNN",
+    "class_mean": "class mean",
+}
+
+
+def live(text: str) -> None:
+    """A line that the next one replaces. In a pipe, nothing."""
+    if is_main() and sys.stdout.isatty():
+        print(f"\r\033[K{text[: shutil.get_terminal_size().columns - 1]}", end="", flush=True)
+
+
+def duration(seconds: float) -> str:
+    for unit, length in ("days", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def epoch_line(entry: dict[str, float], epochs: int, left: float) -> str:
+    parts = [f"epoch {entry['epoch']:{len(str(epochs))}}/{epochs}", f"loss {entry['loss']:.3f}"]
+    if "r2" in entry:
+        parts += [f"r0 {entry['r0']:.3f}", f"r2 {entry['r2']:.3f}", f"rank {entry['rank']:4.1f}"]
+    if "linear" in entry:
+        parts.append(f"linear {entry['linear']:.2f}%")
+    return "  ".join([*parts, f"{entry['views_per_s']:,.0f} views/s", f"{duration(left)} left"])
+
+
+def summary(result: dict[str, Any]) -> str:
+    if "pairs" in result:
+        return transfer_table(result)
+    if "linear" not in result:
+        return "no accuracy, as there are no test labels; probe.py --export gives the features"
+    scores = [f"{name} {result[key]:.2f}%" for key, name in ACCURACIES.items() if key in result]
+    text = "test accuracy: " + ", ".join(scores)
+    if "last5_mean" in result:
+        text += f"\nlinear over the last epochs: {result['last5_mean']:.2f}%"
+        text += f" +- {result['last5_std']:.2f}, with {result['noise_rate']:.1%} of labels wrong"
+    return text
+
+
+def transfer_table(result: dict[str, Any]) -> str:
+    pairs, names = result["pairs"], result["domains"]
+    rows = [["source \\ target", *map(one_line, names)]]
+    for source in names:
+        cells = [pairs.get(f"{source}->{target}") for target in names]
+        if any(cell is not None for cell in cells):
+            rows.append([one_line(source), *("-" if c is None else f"{c:.2f}" for c in cells)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    return "\n".join(["test accuracy, in percent:", *lines, f"average {result['average']:.2f}%"])
