@@ -1,5 +1,6 @@
 """The device, its precision, and the processes that torchrun starts."""
 
+import ctypes
 import os
 import platform
 from argparse import Namespace
@@ -26,8 +27,6 @@ def processes() -> int:
 
 def choose(name: str) -> torch.device:
     """The device behind --device. On CUDA, each process of a machine takes its own GPU."""
-    # Large tensors on the CPU get huge pages, which saves most of a step's page faults.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     present = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available() and processes() == 1,
@@ -79,6 +78,14 @@ def hardware(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else name
 
 
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the system, so each step would fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def accelerate(
     model: nn.Module, device: torch.device, args: Namespace
 ) -> tuple[Callable[[Tensor], Tensor], torch.amp.GradScaler]:
@@ -87,6 +94,8 @@ def accelerate(
     The model moves to the device and stays a plain module. The scaler acts only under fp16.
     """
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if device.type == "cpu":
+        keep_freed_memory()
     network: Any = model
     if dist.is_initialized():
         if device.type == "cuda":  # SyncBatchNorm does not exist on the CPU

@@ -153,10 +153,9 @@ def draw_views(run: Run, views: Sequence[Callable[[Tensor], Tensor]]) -> None:
         side = math.ceil(x.shape[1] ** 0.5)
         tiles = nn.functional.pad(tiles, (0, side**2 - x.shape[1])).view(-1, 1, side, side)
     tiles = nn.functional.interpolate(tiles, scale_factor=max(96 // tiles.shape[-1], 1))
-    gaps = tiles.new_ones(len(x), 1, *tiles.shape[1:])
-    tiles = torch.cat([tiles.unflatten(0, (len(x), -1)), gaps], dim=1).flatten(0, 1)
+    groups = [torchvision.utils.make_grid(row, pad_value=1) for row in tiles.split(per_sample)]
     with atomic(run.out / "views.png") as file:
-        torchvision.utils.save_image(tiles, file, "png", nrow=2 * per_sample + 2, pad_value=1)
+        torchvision.utils.save_image(groups, file, "png", nrow=2, padding=12, pad_value=1)
 
 
 def record(run: Run, loss: Tensor, **terms: Tensor) -> None:
