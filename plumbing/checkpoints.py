@@ -43,6 +43,7 @@ def read(path: Path) -> dict[str, Any]:
     version = content.get("format") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise Mistake(f"{path} has format {version}, newer than this specl's {FORMAT}; upgrade")
-    if not isinstance(version, int) or version != FORMAT or not content.keys() >= KEYS:
+    ours = isinstance(version, int) and version == FORMAT and content.keys() >= KEYS
+    if not (ours and isinstance(content["args"], dict) and "script" in content["args"]):
         raise Mistake(f"{path} is not a checkpoint of specl; {remedy}")
     return content

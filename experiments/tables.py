@@ -1,0 +1,123 @@
+"""The grid of runs behind each table, at the paper's scale and at a laptop's.
+
+A cell is a column's command with a row's flags. paper.json has the means that Zhou et al. (2024)
+print, in the order of these columns.
+"""
+
+from dataclasses import dataclass
+from itertools import permutations
+
+import data
+
+TAUS = [0, 0.1, 0.2, 0.5, 1]
+NAMES = ["1", "2", "3", "4", "5", "6", "8", "9", "10", "11", "12", "dacl", "recipe", "flips"]
+LAPTOP_DIGITS = "--domains mnist usps --limit 7000 --arch small --batch-size 256 --epochs 10"
+
+
+@dataclass
+class Table:
+    title: str
+    rows: dict[str, str]  # label: flags
+    columns: dict[str, tuple[str, str]]  # label: (script and flags, key in result.json)
+    average: bool = False
+
+
+def by_tau(taus: list[float], flags: str = "") -> dict[str, str]:
+    return {f"τ = {tau:g}": f"{flags} --tau {tau:g}" for tau in taus}
+
+
+def by_pair(flags: str, pairs: list[tuple[str, ...]]) -> dict[str, tuple[str, str]]:
+    return {
+        " → ".join(pair).replace("domainnet-", ""): (f"train_uda {flags}", "->".join(pair))
+        for pair in pairs
+    }
+
+
+def table(name: str, laptop: bool) -> Table:
+    grid = definition(name, laptop)
+    if laptop:
+        grid.rows = {"untrained": "--epochs 0", **grid.rows}
+    return grid
+
+
+def definition(name: str, laptop: bool) -> Table:
+    datasets = ["demo"] if laptop else ["cifar10", "cifar100", "svhn"]
+
+    def both_tasks(key: str) -> dict[str, tuple[str, str]]:
+        return {
+            f"{task} {dataset}": (f"train_{task} --dataset {dataset}", key)
+            for task in ("ssl", "sup")
+            for dataset in datasets
+        }
+
+    match name:
+        case "1":
+            return Table("linear accuracy", by_tau(TAUS), both_tasks("linear"))
+        case "4":
+            rows = by_tau([0, 0.05, 0.1, 0.2, 0.5, 0.9], "--loss infonce")
+            return Table("InfoNCE with a margin, linear accuracy", rows, both_tasks("linear"))
+        case "9":
+            return Table(
+                "large τ, linear accuracy", by_tau([*TAUS, 5, 10, 20]), both_tasks("linear")
+            )
+        case "12":
+            return Table("class-mean accuracy", by_tau(TAUS), both_tasks("class_mean"))
+        case "5" | "6":
+            task = "ssl" if name == "5" else "sup"
+            keys = {"": "linear", " class mean": "class_mean"} if laptop else {"": "linear"}
+            columns = {
+                f"μ = {mu} {dataset}{label}": (f"train_{task} --dataset {dataset} --mu {mu}", key)
+                for mu in (1, 5, 10, 20)
+                for dataset in datasets
+                for label, key in keys.items()
+            }
+            return Table(f"train_{task}.py by μ, linear accuracy", by_tau(TAUS), columns)
+        case "3" | "11":
+            rows = {label: f"--loss {label.lower()}" for label in ("CE", "Focal", "GCE")}
+            rows |= by_tau(TAUS if name == "3" else [*TAUS, 5, 10])
+            columns = {
+                f"{dataset} {noise}": (
+                    f"train_noisy --dataset {dataset} --noise {noise}",
+                    "last5_mean",
+                )
+                for dataset in datasets[:2]
+                for noise in (0.2, 0.4, 0.6, 0.8)
+            }
+            return Table("symmetric label noise, accuracy over the last five epochs", rows, columns)
+        case "8":
+            keys = {"top-1": "linear"} if laptop else {"top-1": "linear", "top-5": "linear_top5"}
+            columns = {
+                f"{dataset} {label}": (f"train_ssl --dataset {dataset}", key)
+                for dataset in (datasets if laptop else ["imagenet100", "domainnet"])
+                for label, key in keys.items()
+            }
+            return Table("self-supervised, linear accuracy", by_tau(TAUS), columns)
+        case "2" | "flips":
+            if laptop:
+                columns = by_pair(LAPTOP_DIGITS, list(permutations(["mnist", "usps"], 2)))
+            else:
+                s, m, u, mm = data.DOMAINS["digits"]
+                pairs = [(s, m), (s, u), (s, mm), (m, u), (m, mm), (mm, s)]
+                columns = by_pair("--dataset digits --head linear", list(pairs))
+            rows = by_tau(TAUS) if name == "2" else {"no flips": "", "flips, as printed": "--flip"}
+            return Table("adaptation between digits", rows, columns, average=True)
+        case "10":
+            group = "demo" if laptop else "domainnet"
+            flags = f"--dataset {group}" + ("" if laptop else " --head linear")
+            columns = by_pair(flags, list(permutations(data.DOMAINS[group], 2)))
+            rows = {"ERM": "--loss ce --source {source}"} | by_tau(TAUS)
+            return Table("adaptation between all pairs of domains", rows, columns, average=True)
+        case "recipe":
+            rows = {"our defaults": "", "as printed": "--warmup 0 --clip 0"}
+            rows |= {"warm-up alone": "--clip 0", "clip alone": "--warmup 0"}
+            columns = {d: (f"train_ssl --dataset {d}", "linear") for d in datasets}
+            return Table("warm-up and clipping, linear accuracy", rows, columns)
+        case _:
+            kinds = ["gaussian", "dacl", "dacl+", "simsiam", "simsiam+dacl"]
+            losses = {"InfoNCE": "--loss infonce --tau 0 --temperature 1", "spectral": "--tau 0.5"}
+            columns = {
+                f"{dataset} {label}": (f"train_ssl --dataset {dataset} {flags}", "linear")
+                for dataset in datasets[:2]
+                for label, flags in losses.items()
+            }
+            return Table("views, linear accuracy", {k: f"--views {k}" for k in kinds}, columns)

@@ -1,0 +1,20 @@
+import gc
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def on_one_cpu_thread():
+    """As in the processes that tests start, so that weights can be compared bit for bit."""
+    torch.set_num_threads(1)
+    gc.freeze()  # so that collections pass over torch's own objects
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setattr(torch.backends.mps, "is_available", lambda: False)
+        yield

@@ -1,0 +1,68 @@
+import json
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import QUICK, finish, log, on_images, run, same_weights, save_folder, start, train
+from two_processes import gradient
+
+from plumbing.batches import batches
+from plumbing.dataset import Split
+
+
+def test_two_processes_give_one_processs_gradient_and_every_script_resumes_under_them():
+    images, domains = (" ".join(map(str, on_images(s))) for s in ("train_ssl", "train_uda"))
+    commands = [
+        *(f"train_ssl {images} --views {v}" for v in ("gaussian", "dacl", "dacl+", "simsiam+dacl")),
+        f"train_sup {images}",
+        f"train_noisy {images}",
+        f"train_noisy {images} --loss ce",
+        f"train_uda {domains}",
+        f"train_uda {domains} --loss ce --source a",
+    ]
+    done = finish(start("tests/two_processes", "everything", *commands, processes=2))
+    assert done.returncode == 0, done.stderr
+    for rank in 0, 1:
+        torch.testing.assert_close(torch.load(f"gradient{rank}.pt"), gradient())
+    assert done.stdout.count("continuing") == len(commands)
+    assert all(same_weights(f"whole{i}", f"resumed{i}") for i in range(len(commands)))
+
+
+def test_two_processes_decode_once_and_learn_as_one_does_and_their_checkpoint_opens_in_one():
+    folder = save_folder("photos", dict.fromkeys("abcd", 30))
+    flags = ["--dataset", folder, *QUICK, "--batch-size", 32, "--epochs", 10]
+    done = finish(start("train_ssl", *flags, "--out", "two", processes=2))
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("decoding") == done.stdout.count("test accuracy") == 1
+    one, two = train("train_ssl", *flags), json.loads(Path("two/result.json").read_text())
+    assert two["hardware"]["processes"] == 2 and two["linear"] >= one["linear"] - 10
+    assert log("two")[-1]["loss"] == pytest.approx(log()[-1]["loss"], abs=0.2)
+    assert run("probe", "--checkpoint", "two").stdout in done.stdout
+
+
+def test_the_processes_shares_make_up_the_batches_of_one_process(monkeypatch):
+    split, args = Split(torch.zeros(21, 1), None, np.arange(21)), Namespace(seed=0, batch_size=6)
+
+    def rows(rank, processes, epoch=0):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", str(processes))
+        return torch.stack([rows for _, rows in batches(split, epoch, args)]), torch.rand(1)
+
+    (first, draw0), (second, draw1), (whole, _) = rows(0, 2), rows(1, 2), rows(0, 1)
+    assert torch.equal(torch.cat([first, second], dim=1), whole) and len(whole.unique()) == 18
+    assert draw0 != draw1 and not torch.equal(rows(0, 1, epoch=1)[0], whole)
+
+
+def test_a_mistake_is_said_once_ahead_of_torchruns_report():
+    done = finish(start("train_ssl", *on_images("train_ssl"), "--batch-size", 15, processes=2))
+    line = "error: --batch-size 15 must divide among 2 processes"
+    assert done.returncode != 0 and done.stderr.count(line) == 1
+    assert "Traceback" not in done.stderr.split(line)[0]
+
+
+@pytest.mark.parametrize(("how", "cause"), [("dies", "SIGKILL"), ("loading", "disk is gone")])
+def test_the_job_ends_with_the_cause_when_one_process_fails(how, cause):
+    done = finish(start("tests/two_processes", how, *on_images("train_ssl"), processes=2))
+    assert done.returncode != 0 and cause in done.stderr

@@ -1,0 +1,93 @@
+import importlib
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, finish, refusal, run, start
+
+from experiments import tables
+
+PAPER = json.loads((ROOT / "experiments/paper.json").read_bytes())
+
+
+def reproduce(command):
+    done = run("experiments/reproduce", *command.split())
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def planned(command):
+    """The settings of each command of a dry run, as its script reads them."""
+    lines = [shlex.split(line) for line in reproduce(f"{command} --dry-run").stdout.splitlines()]
+    return [importlib.import_module(Path(file).stem).parse_args(argv) for _, file, *argv in lines]
+
+
+@pytest.mark.parametrize("scale", ["paper", "laptop"])
+@pytest.mark.parametrize("name", tables.NAMES)
+def test_every_command_passes_its_scripts_parser(name, scale):
+    runs = planned(f"{name} --scale {scale} --seed 0")
+    assert len({args.out for args in runs}) == len(runs) > 1
+    assert all((args.arch == "small") == (scale == "laptop") for args in runs)
+
+
+@pytest.mark.parametrize("name", PAPER)
+def test_the_papers_figures_fill_the_grid(name):
+    grid = tables.table(name, laptop=False)
+    assert list(PAPER[name]) == list(grid.rows)
+    for row in PAPER[name].values():
+        assert len(row) == len(grid.columns) + grid.average
+        assert not grid.average or row[-1] == pytest.approx(sum(row[:-1]) / len(row[:-1]), abs=0.01)
+
+
+def test_tables_share_runs_and_filters_choose_among_them():
+    first, others = ({args.out for args in planned(n)} for n in ("1", "5 --mu 10"))
+    assert len(first) == 90 and len(others) == 45 and others < first
+    chosen = planned("1 --dataset svhn --tau 0.5 --seed 7")
+    assert [(a.dataset, a.tau, a.seed) for a in chosen] == [("svhn", 0.5, 7)] * 2
+    assert "no cell" in refusal("experiments/reproduce", "1", "--tau", "0.3")
+
+
+def test_an_average_is_over_the_papers_six_pairs_and_missing_runs_leave_gaps():
+    keys = [key for _, key in tables.table("2", laptop=False).columns.values()]
+    for args, value in zip(planned("2 --tau 0.1 --seed 0 1"), [60, 62], strict=True):
+        Path(args.out).mkdir(parents=True)
+        pairs = dict.fromkeys(keys, value) | {"usps->svhn": 0}
+        Path(args.out, "result.json").write_text(json.dumps({"pairs": pairs}))
+    text = reproduce("2 --report").stdout
+    assert "61.00 ± 1.41 [2] (paper 76.60) |\n" in text and "| τ = 0 | – (paper 88.10)" in text
+    assert "paper" not in reproduce("2 --report --scale laptop").stdout
+
+
+def test_a_table_is_run_by_the_real_script_and_only_once():
+    command = "8 --scale laptop --tau 0 --seed 0 --limit 32 --image-size 8 --epochs 1"
+    first, second = reproduce_in_a_process(command), reproduce(command)
+    assert first.stderr.count("python ") == 2 and second.stderr == ""
+    assert first.stdout == second.stdout
+    for file in Path("runs").glob("*/result.json"):
+        result = json.loads(file.read_text())
+        row = "τ = 0" if result["args"]["epochs"] else "untrained"
+        assert f"| {row} | {result['linear']:.2f} |" in first.stdout
+
+
+def reproduce_in_a_process(command):
+    return finish(start("experiments/reproduce", *command.split()))
+
+
+def test_the_benchmark_runs_each_kind_of_row():
+    flags = ["--tasks", "small", "--turns", 1, "--batch-size", 4]
+    skipped = ["--skip", "ours --compile", "lightly", "kornia"]
+    done = finish(start("experiments/benchmark", *flags, *skipped))
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"\| (\w+) \| [\d,]+ \(", done.stdout) == ["ours", "plain", "limit"]
+
+
+def test_the_tables_in_the_docs_are_those_of_the_stored_results(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    page = (ROOT / "docs/results.md").read_text()
+    commands = re.findall(r"^python experiments/reproduce.py (.*--scale laptop.*)$", page, re.M)
+    assert commands
+    for command in commands:
+        text = reproduce(f"{command} --report --runs docs/results").stdout
+        assert text.split("\n\n")[1] in page

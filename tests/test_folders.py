@@ -1,0 +1,190 @@
+"""Folders of images, as people really have them."""
+
+import os
+import shutil
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import QUICK, SCRIPTS, log, refusal, run, save_folder, snapshot, train
+from PIL import Image
+
+import data
+import train_ssl
+from plumbing import images
+
+
+def load(folder, *flags):
+    args = train_ssl.parse_args(["--dataset", str(folder), "--image-size", "16", *map(str, flags)])
+    return data.load(args.dataset, args)
+
+
+def quarters(colours, dtype=np.uint8):
+    return np.array(colours, dtype).reshape(2, 2, -1).repeat(32, 0).repeat(32, 1).squeeze()
+
+
+COLOUR = quarters([[200, 30, 30], [30, 200, 30], [30, 30, 200], [255, 255, 255]])
+GREY = quarters([0, 60, 130, 255])
+
+
+def rotated(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a viewer turns it clockwise
+    Image.fromarray(np.rot90(COLOUR)).save(path, exif=exif, quality=98)
+
+
+def palette(path):
+    image = Image.fromarray(quarters([0, 1, 2, 3])).convert("P")
+    image.putpalette([200, 30, 30, 30, 200, 30, 30, 30, 200, 0, 0, 0])
+    image.save(path, transparency=3)
+
+
+def saver(array, mode=None, **options):
+    image = Image.fromarray(array)
+    return lambda path: (image.convert(mode) if mode else image).save(path, quality=98, **options)
+
+
+RGBA = quarters([[200, 30, 30, 255], [30, 200, 30, 255], [30, 30, 200, 255], [0, 0, 0, 0]])
+FILES = {
+    "IMG_1.JPG": (saver(COLOUR), COLOUR),
+    "n01.JPEG": (saver(COLOUR.repeat(9, 0).repeat(5, 1)), COLOUR),
+    "café au lait.Bmp": (saver(COLOUR), COLOUR),
+    "a.tiff": (saver(COLOUR), COLOUR),
+    "a.webp": (saver(COLOUR, lossless=True), COLOUR),
+    "really-a-png.jpg": (saver(COLOUR, format="PNG"), COLOUR),
+    "cmyk.jpg": (saver(COLOUR, "CMYK"), COLOUR),
+    "rgba.png": (saver(RGBA), COLOUR),
+    "palette.png": (palette, COLOUR),
+    "phone.jpg": (rotated, COLOUR),
+    "phone.png": (rotated, COLOUR),
+    "grey.png": (saver(GREY), GREY),
+    "grey-alpha.png": (saver(quarters([[0, 255], [60, 255], [130, 255], [0, 0]])), GREY),
+    "16-bit.png": (saver(GREY.astype(np.uint16) * 257), GREY),
+    "16-bit.tif": (saver((GREY.astype(np.uint16) * 257).astype(">u2")), GREY),
+    "16-bit-clear.png": (saver(quarters([0, 15420, 33410, 7], np.uint16), transparency=7), GREY),
+    "float.tif": (saver(GREY / np.float32(255)), GREY),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_an_ordinary_file_gives_the_picture_that_a_viewer_shows(name):
+    save, shown = FILES[name]
+    Path("photos").mkdir()
+    save(Path("photos", name))
+    (image,) = load("photos").train.x
+    centres = image.permute(1, 2, 0)[4::8, 4::8].numpy().astype(int)
+    assert np.abs(centres - np.atleast_3d(shown)[16::32, 16::32]).max() <= 3
+
+
+def test_litter_is_no_class_and_no_sample(capsys):
+    clean = load(save_folder("photos", {"a": 12, "b": 12}))
+    save_folder("photos", {".ipynb_checkpoints": 1, "a/.thumbnails": 1, "__MACOSX/a": 1})
+    for name in ".DS_Store", "a/._a.jpg", "a/Thumbs.db", "b/notes.txt", "README.md":
+        Path("photos", name).write_text("litter")
+    Path("photos/a/loop").symlink_to(".")
+    littered = load("photos")
+    assert littered.classes == ["a", "b"] and torch.equal(littered.train.x, clean.train.x)
+    assert capsys.readouterr().err == ""
+
+
+def test_broken_files_are_skipped_and_named_from_the_cache_too():
+    save_folder("photos", {"train/a": 8, "train/b": 8, "test/a": 2, "test/b": 2}, ".jpg")
+    clean = load("photos")
+    jpeg = Path("photos/train/a/0-0.jpg").read_bytes()
+    broken = {
+        "train/a/0-3cut.jpg": jpeg[:-100],
+        "train/b/empty.png": b"",
+        "test/a/1.jpg": b"<html>",
+    }
+    for name, content in broken.items():
+        Path("photos", name).write_bytes(content)
+    for out in "first", "second":
+        done = run("train_sup", "--dataset", "photos", *QUICK, "--out", out)
+        assert all(name in done.stderr for name in broken)
+        assert ("decoding" in done.stdout) == (out == "first")
+    assert train("train_sup", "--dataset", "photos", *QUICK)["skipped"] == list(broken)
+    for split in "train", "test":
+        ours, expected = getattr(load("photos"), split), getattr(clean, split)
+        assert torch.equal(ours.x, expected.x) and torch.equal(ours.y, expected.y)
+
+
+def test_classes_are_matched_by_name(capsys):
+    nfd = unicodedata.normalize("NFD", "é")
+    counts = {"train/a": 3, "train/empty": 0, "train/c": 3, "train/é": 3}
+    dataset = load(save_folder("photos", counts | {"val/c": 2, f"val/{nfd}": 1, "val/new": 2}))
+    assert dataset.classes == ["a", "c", "é"] and dataset.test.y.tolist() == [1, 1, 2]
+    warnings = capsys.readouterr().err
+    assert "empty has no images" in warnings and "not trained: new" in warnings
+
+
+def test_a_tenth_of_each_class_is_held_out_whatever_the_seed_and_limit():
+    dataset = load(save_folder("photos", {"a": 50, "b": 20, "c": 1}))
+    assert dataset.test.y.bincount().tolist() == [5, 2] and len(dataset.train) == 64
+    assert not set(dataset.train.ids) & set(dataset.test.ids)
+    limited = load("photos", "--limit", 9, "--seed", 3)
+    assert list(limited.test.ids) == list(dataset.test.ids) and len(limited.train) == 9
+
+
+def test_moving_files_between_classes_moves_no_sample():
+    before = load(save_folder("photos", {"train/a": 9, "train/b": 9, "test/a": 1}), "--limit", 12)
+    for file in list(Path("photos/train/a").iterdir())[:4]:
+        shutil.move(file, "photos/train/b")
+    assert torch.equal(load("photos", "--limit", 12).train.x, before.train.x)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_few_images_and_a_class_of_one_train_with_a_smaller_batch(script):
+    first, second = (save_folder(name, {"a": 4, "b": 3, "c": 1}) for name in ("first", "second"))
+    where = ["--domains", first, second] if script == "train_uda" else ["--dataset", first]
+    done = run(script, *where, "--arch", "small", "--epochs", 1, "--out", "out")
+    assert done.returncode == 0 and "so the batch size is" in done.stderr
+    assert np.isfinite(log()[0]["loss"])
+
+
+def test_a_last_batch_of_one_is_dropped():
+    result = train("train_ssl", "--dataset", save_folder("photos", {".": 17}), *QUICK)
+    assert result["train_size"] == 17 and "linear" not in result and np.isfinite(log()[0]["loss"])
+
+
+def test_what_cannot_train_is_refused():
+    unlabelled = save_folder("photos", {".": 20})
+    for script in "train_sup", "train_noisy":
+        assert "no labels" in refusal(script, "--dataset", unlabelled, *QUICK)
+    assert "--out" in refusal("train_ssl", "--dataset", unlabelled, "--out", "photos/run")
+    assert "--data-dir" in refusal("train_ssl", "--dataset", ".")
+    assert "needs 2" in refusal("train_ssl", "--dataset", save_folder("one", {".": 1}))
+    assert "no images" in refusal("train_ssl", "--dataset", save_folder("none", {"a": 0}))
+
+
+def test_a_folder_past_the_limit_is_refused_before_it_is_read(monkeypatch):
+    monkeypatch.setattr(images, "decode_all", None)
+    line = refusal("train_ssl", "--dataset", save_folder("big", {".": 350}), "--image-size", 4096)
+    assert "16.4 GiB" in line and "--limit" in line and "--image-size" in line
+
+
+def test_the_cache_notices_every_change_and_the_folder_is_never_written(capsys):
+    def decodes():
+        before, dataset = snapshot("photos"), load("photos")
+        assert snapshot("photos") == before
+        return "decoding" in capsys.readouterr().out, dataset.train.x
+
+    file = Path(save_folder("photos", {".": 70}, ".bmp"), "0-0.bmp")
+    (first, x), (second, again) = decodes(), decodes()
+    assert first and not second and torch.equal(x, again)
+
+    (cache,) = Path("datasets/cache").glob("*.npz")
+    for spoil in lambda b: b[:999], lambda b: b[:5000] + bytes(50) + b[5050:]:
+        cache.write_bytes(spoil(cache.read_bytes()))
+        rebuilt, again = decodes()
+        assert rebuilt and torch.equal(x, again)
+
+    stat = file.stat()
+    Image.new("RGB", (16, 16)).save(file)  # the same size, and then the same time
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert decodes()[1][0].max() == 0
+    file.unlink()
+    assert len(decodes()[1]) == 69
+    save_folder("photos", {".": 2})
+    assert len(decodes()[1]) == 71

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+from helpers import ENV, ROOT
+
+
+def call(*command):
+    done = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_wheel_installs_one_name_and_trains_beside_the_users_own_modules():
+    pip = [sys.executable, "-m", "pip"]
+    call(*pip, "wheel", "--no-deps", "--no-build-isolation", "--no-index", str(ROOT))
+    (wheel,) = Path().glob("*.whl")
+    names = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {name for name in names if not name.endswith(".dist-info")} == {"specl"}
+
+    venv.create("env")  # a new environment, which borrows torch from this one
+    call(*pip, "--python", "env/bin/python", "install", "--no-deps", "--no-index", str(wheel))
+    (packages,) = Path("env").glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    for name in "model", "data", "probe", "augment", "plumbing":
+        Path(f"{name}.py").write_text("raise SystemExit('the user\\'s own module was imported')")
+
+    flags = ["--epochs", "1", "--limit", "64", "--image-size", "8"]
+    assert "test accuracy" in call("env/bin/specl", "train_ssl", *flags)
+    imports = "import sys; from specl import spectral_loss; print('torchvision' in sys.modules)"
+    assert call("env/bin/python", "-c", imports) == "False\n"

@@ -1,0 +1,105 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import QUICK, ROOT, SCRIPTS, on_images, refusal, run, save_folder, save_images, train
+
+import probe
+
+
+def blobs(n, seed):
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.arange(n) % 3
+    return torch.randn(n, 6, generator=generator) + 2 * F.one_hot(y, 6), y
+
+
+def test_the_linear_probe_is_near_the_best_rule_and_blind_to_scale():
+    (f, y), (f_test, y_test) = blobs(600, 0), blobs(600, 1)
+    best = probe.accuracy(f_test[:, :3], y_test)
+    scores = probe.linear(f, y, f_test, 3)
+    assert probe.accuracy(scores, y_test) == pytest.approx(best, abs=2)
+    for scale in 1e-6, 1e6, torch.logspace(-2, 2, 6):
+        assert (probe.linear(f * scale, y, f_test * scale, 3).argmax(1) == scores.argmax(1)).all()
+
+
+def test_constant_features_and_absent_classes_give_finite_scores():
+    scores = probe.linear(torch.ones(9, 4), torch.zeros(9, dtype=torch.long), torch.rand(3, 4), 5)
+    assert scores.isfinite().all() and (scores.argmax(1) == 0).all()
+
+
+def test_knn_equals_a_vote_counted_one_by_one():
+    (f, y), (f_test, _) = blobs(250, 0), blobs(3, 1)
+    for query, votes in zip(f_test, probe.knn(f, y, f_test, 3), strict=True):
+        expected = torch.zeros(3)
+        cosines = F.cosine_similarity(f, query[None])
+        for i in cosines.argsort(descending=True)[:200]:
+            expected[y[i]] += torch.exp(cosines[i] / 0.1)
+        torch.testing.assert_close(votes, expected, rtol=1e-4, atol=0)
+
+
+def test_the_ridge_head_is_a_stationary_point_of_equation_3_4():
+    f, y = blobs(30, 0)
+    b = probe.ridge(f, y, torch.eye(6), 3, eta=0.2).requires_grad_()
+    rows = zip(f.double(), F.one_hot(y, 3).double() - 1 / 3, strict=True)
+    sum((b.T @ x - target).square().sum() + 0.2 * b.square().sum() for x, target in rows).backward()
+    assert b.grad.abs().max() < 1e-9
+
+
+def test_top_5_counts_a_label_among_the_five_best():
+    scores = torch.arange(10.0).expand(4, 10)
+    assert probe.accuracy(scores, torch.tensor([9, 5, 4, 0]), top=5) == 50
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        *((script, []) for script in SCRIPTS),
+        ("train_noisy", ["--loss", "gce"]),
+        ("train_uda", ["--loss", "ce", "--source", "b"]),
+        ("train_uda", ["--head", "linear"]),
+        ("train_ssl", ["--epochs", 0, "--output-bn"]),
+    ],
+)
+def test_probe_prints_the_figures_of_the_run(script, flags, monkeypatch):
+    trained = run(script, *on_images(script), *flags, "--out", "out").stdout
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    probed = run("probe", "--checkpoint", "../out/checkpoint.pt").stdout
+    assert probed[probed.index("test accuracy") :] in trained
+    assert ("noisy labels" in probed) == (script == "train_noisy")
+
+
+def test_a_checkpoint_is_evaluated_on_other_data():
+    train("train_noisy", *on_images("train_noisy"), "--noise", 1, "--loss", "ce")
+    other = save_folder("other", {"a": 20, "b": 20})
+    assert "linear 100.00%" in run("probe", "--checkpoint", "out", "--dataset", other).stdout
+    np.savez("table.npz", x_train=np.ones((9, 3)))
+    assert "--arch mlp" in refusal("probe", "--checkpoint", "out", "--dataset", "table.npz")
+
+
+def test_an_export_has_the_backbones_features_by_file_and_the_docs_load_that_backbone():
+    folder = save_folder("my photos", {".": 5})
+    train("train_ssl", "--dataset", folder, *QUICK[:4], "--epochs", 1, out="runs/ssl-demo")
+    assert run("probe", "--checkpoint", "runs/ssl-demo", "--export", "f.npz").returncode == 0
+    exported = np.load("f.npz")
+    assert sorted(exported) == ["files_train", "x_train"]
+
+    from PIL import Image
+
+    pixels = np.stack([Image.open(Path(folder, name)) for name in exported["files_train"]])
+    scope = {"images": torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255}
+    exec((ROOT / "docs/usage.md").read_text().split("```python")[1].split("```")[0], scope)
+    np.testing.assert_allclose(scope["features"].detach(), exported["x_train"], atol=1e-5)
+
+
+def test_an_export_keeps_the_labels_is_a_data_set_and_replaces_nothing():
+    labels = np.arange(64) % 4 * 5 - 1
+    data = save_images("a.npz", y_train=labels, x_test=None, y_test=None)
+    train("train_ssl", "--dataset", data, *QUICK)
+    run("probe", "--checkpoint", "out", "--export", "f.npz")
+    exported = np.load("f.npz")
+    assert (exported["y_test"] == labels[exported["rows_test"]]).all()
+    assert train("train_ssl", "--dataset", "f.npz", "--epochs", 1, out="table")["test_size"] == 4
+    assert "exists" in refusal("probe", "--checkpoint", "out", "--export", data)
