@@ -40,7 +40,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--runs", "runs", "the folder that holds the runs")
     add("--dry-run", False, "print the commands of unfinished runs", action="store_true")
     add("--report", False, "print the table as far as it is run", action="store_true")
-    args, args.extra = parser.parse_known_args(argv)
+    args, extra = parser.parse_known_args(argv)
+    args.extra = extra
     if any(flag.partition("=")[0] == "--out" for flag in args.extra):
         raise Mistake("each run needs a folder of its own: use --runs, not --out")
     return args

@@ -91,7 +91,7 @@ def number_classes(
     source: str, train: Listing, test: Listing | None
 ) -> tuple[Listing, Listing, list[str]]:
     """Turn labels into class numbers, by name. Without a test split, hold one out."""
-    names, y = ([], None) if train.y is None else np.unique(train.y, return_inverse=True)
+    names, y = np.unique([] if train.y is None else train.y, return_inverse=True)
     if len(names) == 1:
         warn(f"{source} has only one class, {names[0]}, so it counts as unlabelled")
     if len(names) < 2:
@@ -120,7 +120,8 @@ def hold_out(listing: Listing) -> tuple[Listing, Listing]:
     """
     assert listing.y is not None
     stems = (ascii(PurePosixPath(str(name)).stem).encode() for name in listing.ids)
-    order = np.lexsort(([hashlib.sha256(stem).hexdigest()[:12] for stem in stems], listing.y))
+    hashes = np.array([hashlib.sha256(stem).hexdigest()[:12] for stem in stems])
+    order = np.lexsort((hashes, listing.y))
     held = np.zeros(len(listing), dtype=bool)
     for members in np.split(order, np.cumsum(np.bincount(listing.y))):
         if len(members) > 1:

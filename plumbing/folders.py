@@ -9,8 +9,8 @@ import numpy as np
 from plumbing.dataset import Listing, number_classes
 from plumbing.errors import Mistake, warn
 
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
-SUFFIXES += (".ppm", ".pgm", ".heic", ".heif", ".avif")  # the last three are named as skipped
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
+SUFFIXES |= {".ppm", ".pgm", ".heic", ".heif", ".avif"}  # the last three, to be named as skipped
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -33,7 +33,7 @@ def pictures(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
         if entry.is_dir():
             below = pictures(folder / entry.name, (*above, real))
             names += [f"{entry.name}/{name}" for name in below]
-        elif entry.name.lower().endswith(SUFFIXES):
+        elif os.path.splitext(entry.name)[1].lower() in SUFFIXES:
             names.append(entry.name)
     return names
 
