@@ -1,5 +1,6 @@
 """The papers' data sets as tensors, their recipes (Appendix B.1, B.2), and label noise (B.5)."""
 
+import os
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +37,7 @@ def locate(name: str) -> str:
     """The name of a known data set as it is; a folder or an .npz as its absolute path."""
     if name in NAMES:
         return name
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if name and (path.is_dir() or (path.is_file() and path.suffix.lower() == ".npz")):
         return str(path.resolve())
     if path.suffix.lower() in (".csv", ".tsv"):
@@ -63,7 +64,7 @@ def recipe(*names: str) -> dict[str, Any]:
 
 def load(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
     """A data set on the CPU. A table's columns are scaled by ranges, or else by their own."""
-    root, size, limit = Path(args.data_dir).expanduser(), args.image_size, args.limit
+    root, size, limit = Path(os.path.expanduser(args.data_dir)), args.image_size, args.limit
     if name in DEMOS:
         return demo(name, size, limit)
     if name in DOMAINS:
@@ -87,7 +88,7 @@ def load(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
         train, test, classes = domainnet(folder, name.removeprefix("domainnet-"))
     else:
         folder = Path(name)
-        folders.keep_out(folder, {"--data-dir": root, "--out": Path(args.out)})
+        folders.keep_out(folder, {"--data-dir": str(root), "--out": args.out})
         train, test, classes = folders.layout(folder)
     return images.read(name, folder, train, test, classes, size=size, limit=limit, data_dir=root)
 

@@ -3,7 +3,7 @@
     python probe.py --checkpoint runs/ssl-demo
     python probe.py --checkpoint runs/ssl-demo --dataset photos/ --export photos.npz
 
-Test labels choose nothing: only `accuracy` ever sees them.
+Test labels choose nothing: no classifier here is given them.
 """
 
 from argparse import Namespace
@@ -200,6 +200,11 @@ def restore(checkpoint: dict[str, Any]) -> Encoder:
     return model.eval()
 
 
+def check_unchanged(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> None:
+    if args.limit == checkpoint["args"]["limit"] and checksum(dataset) != checkpoint["checksum"]:
+        warn("the data has changed since this run, which may have trained on today's test samples")
+
+
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = flags.Parser(__doc__)
     add, own = parser.add, " (default: the checkpoint's)"
@@ -207,6 +212,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--dataset", None, "a name, a folder or an .npz, as in training" + own, type=data.locate)
     add("--data-dir", None, "where data sets are downloaded and cached" + own)
     add("--limit", None, "fit on a sample of this many training images" + own, type=flags.LIMIT)
+    add("--head", None, "an adaptation run's head" + own, choices=["ridge", "linear"])
     add("--device", "auto", "auto takes the first that is present", choices=flags.DEVICES)
     add("--export", None, "also write the backbone's features to this .npz (default: no file)")
     return parser.parse_args(argv)
@@ -221,27 +227,33 @@ def main() -> None:
     checkpoint = checkpoints.read(Path(given.checkpoint))
     trained = checkpoint["args"]
     args = Namespace(**trained | {k: v for k, v in vars(given).items() if v is not None})
+    args.out = None
     device = devices.choose(args.device)
     model = restore(checkpoint)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if len(checkpoint["log"]) < args.epochs:
+        say(f"this run is unfinished: epoch {len(checkpoint['log'])} of {args.epochs}")
+    if args.limit and not given.limit:
+        say(f"taking at most {args.limit:,} training samples, as the run did; --limit changes that")
 
     if args.script == "train_uda" and given.dataset is None:
         args.domains = [data.locate(name) for name in args.domains]
         domains = data.load_domains(args, checkpoint["ranges"])
         dataset, scores = union(list(domains.values())), transfer(model, domains, args)
+        check_unchanged(domains[args.source] if args.loss == "ce" else dataset, checkpoint, args)
     else:
         dataset = data.load(data.locate(args.dataset), args, checkpoint["ranges"])
         if dataset.shape != checkpoint["shape"]:
             kind = "images" if checkpoint["ranges"] is None else "a table"
             raise Mistake(f"this checkpoint was trained on {kind}, so --dataset must be that too")
-        if args.script == "train_noisy" and args.dataset == trained["dataset"]:
+        own_data = args.script != "train_uda" and args.dataset == trained["dataset"]
+        if own_data and args.script == "train_noisy":
             dataset, rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
-            if checksum(dataset) == checkpoint["checksum"]:
-                say(f"fitting on this run's noisy labels, of which {rate:.1%} are wrong")
-            else:
-                warn(f"these are not the run's samples, so its noise is drawn anew ({rate:.1%})")
-        own_head = args.loss in BASELINES and dataset.classes == checkpoint["classes"]
-        own_head &= args.script == "train_uda" or args.dataset == trained["dataset"]
+            which = "noisy labels" if args.limit == trained["limit"] else "noise, drawn anew"
+            say(f"fitting on this run's {which}: {rate:.1%} of the labels are wrong")
+        if own_data:
+            check_unchanged(dataset, checkpoint, args)
+        own_head = own_data and args.loss in BASELINES and dataset.classes == checkpoint["classes"]
         if own_head:
             say("linear is the run's own classifier")
         scores = evaluate(model, dataset, own_head)

@@ -78,7 +78,7 @@ def main() -> None:
     dataset, noise_rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
     train, labels = dataset.train.to(device), dataset.train.labels.to(device)
     steps = count_steps(train, args)
-    (view,) = augment.choose(args.views, args.flip)  # SimSiam's, or DACL's for a table
+    (view,) = augment.choose(args.views, args.flip)  # the recipe's: SimSiam, or DACL for a table
     view = devices.compiled(view, args)
 
     torch.manual_seed(args.seed)

@@ -56,7 +56,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args.dataset = args.domains[0]
     stems = [Path(name).stem for name in args.domains]
     if len(set(stems)) < max(len(stems), 2):
-        raise Mistake(f"--domains needs two or more with different names, not {', '.join(stems)}")
+        raise Mistake(f"adaptation needs two or more --domains of different names, not {stems}")
     if args.source and args.source not in stems:
         args.source = Path(args.source).stem
     if args.source not in stems and (args.source or args.loss == "ce"):
@@ -80,7 +80,7 @@ def main() -> None:
     dataset = domains[args.source] if baseline else union(list(domains.values()))
     train = dataset.train.to(device)
     steps = count_steps(train, args)
-    (view,) = augment.choose(args.views, args.flip)  # SimSiam's, or DACL's for a table
+    (view,) = augment.choose(args.views, args.flip)  # the recipe's: SimSiam, or DACL for a table
     view = devices.compiled(view, args)
 
     torch.manual_seed(args.seed)

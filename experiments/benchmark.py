@@ -206,7 +206,6 @@ def limit(job: Namespace) -> None:
 
 
 def work(job: Namespace) -> None:
-    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or it asks its server on import
     multiprocessing.set_start_method(job.start_method, force=True)  # for the DataLoader
     job.device = devices.choose(job.device)
     job.images = np.random.default_rng(0).integers(0, 256, (job.size, 32, 32, 3), dtype=np.uint8)

@@ -5,7 +5,8 @@
     python experiments/reproduce.py 1 --dry-run                         # for a scheduler
 
 Finished runs are skipped, interrupted ones continue, and tables share the runs that they have in
-common. Any other flag, such as --data-dir or --compile, goes to the scripts.
+common. Any other flag, such as --data-dir or --compile, goes to the scripts. Each run is one
+process; for several GPUs, put torchrun in place of python in the lines of --dry-run.
 """
 
 import importlib

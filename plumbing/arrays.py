@@ -13,10 +13,11 @@ from PIL import Image
 from torch import Tensor
 
 from plumbing.dataset import MAX_BYTES, Dataset, Listing, check_size, number_classes, sample
-from plumbing.errors import Mistake
+from plumbing.errors import Mistake, warn
 from plumbing.images import square
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
+EXPORTED = ("files_", "rows_")  # what probe.py --export adds to them
 SAVE = "np.savez('data.npz', x_train=x, y_train=y)"
 
 
@@ -58,11 +59,6 @@ def misshapen(found: dict[str, tuple[int, ...]]) -> str | None:
     """What is wrong with arrays of these shapes, and the line of numpy that mends it."""
     if "x_train" not in found:
         return f"there is no x_train among {list(found)}; write it with {SAVE}"
-    for key in found:
-        if key not in KEYS and key.lower().replace("val", "test") in KEYS and "x_test" not in found:
-            return f"{key} would be ignored; the names are {', '.join(KEYS)}"
-        if key not in KEYS and key.lower() in KEYS:
-            return f"{key} would be ignored; name it {key.lower()}"
     for split in "train", "test":
         x, y = f"x_{split}", f"y_{split}"
         if x not in found:
@@ -88,6 +84,8 @@ def is_table(name: str) -> bool:
 
 def read(path: Path, size: int, limit: int | None, ranges: Tensor | None = None) -> Dataset:
     found = shapes(path)
+    if unused := [key for key in found if key not in KEYS and not key.startswith(EXPORTED)]:
+        warn(f"{path}: ignoring {', '.join(unused)}; the names we read are {', '.join(KEYS)}")
     count = min(found["x_train"][0], limit or math.inf) + found.get("x_test", (0,))[0]
     if len(found["x_train"]) == 2:
         check_size(str(path), int(count), found["x_train"][1:], itemsize=4)
@@ -143,6 +141,8 @@ def check_values(source: str, key: str, x: np.ndarray) -> None:
             f"{source}: {key} has {x[place]} in {where}, counted from 0; drop or fill it, as in"
             f" np.nan_to_num({key}, posinf=0, neginf=0)"
         )
+    if x.ndim > 2 and x.dtype.kind in "iu" and (low, high) == (0, 1):
+        raise Mistake(f"{source}: as bytes, {key}'s 0 and 1 are both black; save {key} * 1.0")
     white = 1 + 1e-3 if x.dtype.kind == "f" else 255  # resized floats overshoot a little
     if x.ndim > 2 and (low < -1e-3 or high > white):
         mend = f"({key} - {key}.min()) / np.ptp({key})"
@@ -162,7 +162,7 @@ def plain_labels(source: str, key: str, y: np.ndarray) -> np.ndarray:
         return y
     if y.dtype.kind in "bf" and np.isfinite(y).all() and (y % 1 == 0).all():
         return y.astype(np.int64)
-    raise Mistake(f"{source}: {key} must name classes, by integers or strings: {key}.astype(str)")
+    raise Mistake(f"{source}: {key} must be classes, as integers or strings, or be left out")
 
 
 def resized(x: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:

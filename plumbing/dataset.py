@@ -24,9 +24,6 @@ class Split:
     def __len__(self) -> int:
         return len(self.x)
 
-    def __getitem__(self, index: slice) -> "Split":
-        return Split(self.x[index], None if self.y is None else self.y[index], self.ids[index])
-
     @property
     def labels(self) -> Tensor:
         if self.y is None:
@@ -101,6 +98,7 @@ def number_classes(
     if test is None:
         return *hold_out(train), classes
     if test.y is None:
+        warn(f"{source}: the test split has no labels, so there will be no accuracy")
         return train, test, classes
 
     number = {name: i for i, name in enumerate(classes)}

@@ -1,5 +1,6 @@
 """How a script speaks and ends: a mistake is one line, and it is said once under torchrun."""
 
+import contextlib
 import os
 import sys
 import time
@@ -7,6 +8,12 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+
+CPU_OOM = "DefaultCPUAllocator"  # which raises a plain RuntimeError
+
+
+class Finished(Exception):
+    """Nothing is left to do."""
 
 
 class Mistake(Exception):
@@ -36,9 +43,11 @@ def one_line(text: object) -> str:
 def launch(main: Callable[[], None]) -> None:
     """Run a script's main function. Only a fault of ours ends in a traceback."""
     try:
-        main()
-        if dist.is_initialized():
+        with contextlib.suppress(Finished):
+            main()
+        if dist.is_initialized():  # not after an error, when it could wait for ever
             dist.barrier()  # the others wait while the first evaluates
+            dist.destroy_process_group()
     except KeyboardInterrupt:
         if is_main():
             print("\ninterrupted: the same command continues the run", file=sys.stderr)
@@ -47,11 +56,8 @@ def launch(main: Callable[[], None]) -> None:
         # torchrun ends all processes when one exits. So if they take turns, an error that all
         # of them meet is reported once, and one that a single process meets is still reported.
         time.sleep(5 * int(os.environ.get("LOCAL_RANK", 0)))
-        if isinstance(error, torch.OutOfMemoryError):
-            sys.exit("error: the device is out of memory: lower --batch-size, or set --limit")
         if isinstance(error, Mistake | OSError):
             sys.exit(f"error: {one_line(error)}")
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or CPU_OOM in str(error):
+            sys.exit("error: out of memory: use a lower --batch-size, a --limit or a smaller model")
         raise
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()

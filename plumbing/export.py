@@ -32,4 +32,4 @@ def write(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as file:
         np.savez(file, allow_pickle=False, **arrays)
-    say(f"{', '.join(arrays)} are in {path}")
+    say(f"{len(f_train):,} + {len(f_test):,} rows are in {path}, as {', '.join(arrays)}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 from argparse import (
     ArgumentParser,
@@ -42,8 +43,8 @@ def between(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
     """An argparse type: a finite number from low to high."""
 
     def convert(text: str) -> Any:
-        if not low <= (value := kind(text)) <= high or value == math.inf:
-            span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        if not low <= (value := kind(text)) <= min(high, 1e38):  # about float32's largest
+            span = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"
             raise ArgumentTypeError(f"must be {span}, not {text}")
         return value
 
@@ -135,7 +136,9 @@ def settle(script: str, parser: Parser, args: Namespace, recipe: dict[str, Any])
             parts.append(f"{key}={label(value) if isinstance(value, str) else value}")
     if len(name := "-".join(parts)) > 200:  # file systems stop at 255
         name = f"{name[:190]}-{digest(name)}"
-    args.out = str(Path(args.out or f"runs/{name}").expanduser())
+    args.out = os.path.expanduser(args.out or f"runs/{name}")
+    if os.path.isfile(args.out):
+        raise Mistake(f"--out {args.out} is a file; name a folder")
     return args
 
 

@@ -11,6 +11,7 @@ from plumbing.errors import Mistake, warn
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 SUFFIXES |= {".ppm", ".pgm", ".heic", ".heif", ".avif"}  # the last three, to be named as skipped
+TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -71,20 +72,32 @@ def by_class(root: Path, split: str, classes: list[str] | None = None) -> Listin
 
 def layout(root: Path) -> tuple[Listing, Listing, list[str]]:
     """A user's folder: given splits, class folders, or images alone."""
-    splits = {name.lower(): name for name in subfolders(root)}
-    train = by_class(root, splits.get("train", ""))
+    found = subfolders(root)
+    trains = [name for name in found if name.lower() in TRAIN]
+    tests = [name for word in TEST for name in found if name.lower() == word]
+    # Beside bus/ and car/, a train/ that holds only images is a class.
+    split = trains[0] if trains and (tests or subfolders(root / trains[0])) else ""
+    train, test = by_class(root, split), None
     if len(train) == 0:
-        raise Mistake(f"--dataset: no images in {root / splits.get('train', '')}")
-    names = ("test", "val", "valid", "validation") if "train" in splits else ()
-    tests = [test for name in names if name in splits and (test := by_class(root, splits[name]))]
-    tests.sort(key=lambda test: test.y is None)  # a labelled val/ before an unlabelled test/
-    return number_classes(str(root), train, tests[0] if tests else None)
+        raise Mistake(f"--dataset: no images in {root / split}")
+
+    if split:
+        others = {name: by_class(root, name) for name in tests}
+        # A labelled val/ goes before an unlabelled test/.
+        best = min(tests, key=lambda n: (len(others[n]) == 0, others[n].y is None), default=None)
+        test = others[best] if best and len(others[best]) > 0 else None
+        for name in found:
+            if name not in (split, best) and pictures(root / name):
+                warn(f"{root / name} is not used; the splits are train/, and test/ or else val/")
+    elif any("train" in name.lower() and subfolders(root / name) for name in found):
+        warn(f"{root}: {', '.join(found[:5])} count as classes; name splits train/ and test/")
+    return number_classes(str(root), train, test)
 
 
-def keep_out(folder: Path, outputs: dict[str, Path]) -> None:
+def keep_out(folder: Path, outputs: dict[str, str | None]) -> None:
     """Refuse to write into the user's folder, where our files would pass for samples."""
     for flag, path in outputs.items():
-        if path.resolve().is_relative_to(folder):
+        if path and Path(path).resolve().is_relative_to(folder):
             raise Mistake(f"{flag} {path} lies in the data's folder; set {flag} outside {folder}")
 
 

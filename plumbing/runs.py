@@ -3,7 +3,6 @@
 import json
 import math
 import platform
-import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -20,13 +19,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from plumbing import checkpoints, devices
 from plumbing.dataset import Dataset, checksum, floats
-from plumbing.errors import Mistake, is_main, one_line, say, warn
+from plumbing.errors import Finished, Mistake, is_main, one_line, say, warn
 from plumbing.files import atomic
 from plumbing.flags import settings
+from plumbing.pictures import draw_views
 from plumbing.progress import duration, epoch_line, live, summary
 
 SAVE_EVERY = 60  # seconds
 LONG_RUN = 86400  # seconds
+GENTLER = "start a new run with a lower --lr, or with --warmup and --clip if they were off"
 
 
 @dataclass
@@ -88,7 +89,7 @@ def start(
                 f"another run is alive in {run.out}; wait, or use another --out"
             ) from None
         write_log(run)
-        draw_views(run, views)
+        draw_views(run.out / "views.png", dataset.train.x, views)
 
     say(headline(run))
     if run.epoch:
@@ -122,7 +123,7 @@ def resume(run: Run) -> None:
         except ValueError as error:
             raise Mistake(f"{run.out}/result.json is damaged; delete it and run again") from error
         say(f"this run was already finished; its files are in {run.out}")
-        sys.exit(0)
+        raise Finished
     for name, part in run.parts.items():
         if saved[name]:  # a scaler that was off has no state
             part.load_state_dict(saved[name])
@@ -140,22 +141,6 @@ def headline(run: Run) -> str:
         f" | {args.arch}, {weights / 1e6:.1f}M parameters"
         f" | {where}, {devices.precision(args.precision, run.device)}"
     )
-
-
-def draw_views(run: Run, views: Sequence[Callable[[Tensor], Tensor]]) -> None:
-    """views.png: eight samples, each followed by its views. A table's row is drawn as a square."""
-    train = run.dataset.train.x
-    x = floats(train[torch.randperm(len(train))[:8]])
-    with torch.compiler.set_stance("force_eager"):
-        tiles = torch.stack([x] + [view(x) for view in views for _ in range(2)], dim=1)
-    per_sample, tiles = tiles.shape[1], tiles.flatten(0, 1)
-    if x.ndim == 2:
-        side = math.ceil(x.shape[1] ** 0.5)
-        tiles = nn.functional.pad(tiles, (0, side**2 - x.shape[1])).view(-1, 1, side, side)
-    tiles = nn.functional.interpolate(tiles, scale_factor=max(96 // tiles.shape[-1], 1))
-    groups = [torchvision.utils.make_grid(row, pad_value=1) for row in tiles.split(per_sample)]
-    with atomic(run.out / "views.png") as file:
-        torchvision.utils.save_image(groups, file, "png", nrow=2, padding=12, pad_value=1)
 
 
 def record(run: Run, loss: Tensor, **terms: Tensor) -> None:
@@ -204,8 +189,7 @@ def end_epoch(run: Run, **extra: float) -> None:
     if "r2" in entry and (
         entry["r2"] > 0.8 or (entry["rank"] < 1.5 and len(run.dataset.classes) != 2)
     ):
-        advice = "try a lower --lr, a longer --warmup or --clip 1"
-        warn_once(run, "collapse", f"the features have collapsed onto one direction; {advice}")
+        warn_once(run, "collapse", f"the features have collapsed onto one direction; {GENTLER}")
     run.sums, run.step, run.began = {}, 0, time.perf_counter()
 
 
@@ -256,8 +240,7 @@ def check_finite(run: Run, finite: bool) -> None:
         live("")
         kept = "; the last good checkpoint is kept" if run.log else ""
         raise Mistake(
-            f"the loss or a weight is not finite in epoch {run.epoch + 1}{kept}; try a lower --lr,"
-            " --clip 1 or --precision fp32"
+            f"the loss or a weight is not finite in epoch {run.epoch + 1}{kept}; {GENTLER}"
         )
 
 

@@ -71,7 +71,7 @@ def test_another_form_gets_the_line_of_numpy_that_mends_it(key, wrong):
         ({"y_train": Y / 3}, "integers or strings"),
         ({"y_test": np.arange(40) + 9}, "no test class"),
         ({"x_test": np.ones((40, 5))}, "same columns"),
-        ({"y_train": None, "Y_train": Y}, "Y_train would be ignored"),
+        ({"x_train": X // 128}, "both black"),
         ({"x_train": X / 127 - 1}, "floats in 0 to 1"),
         ({"y_train": np.array([Trap()] * 64)}, "pickled"),
     ],
@@ -79,6 +79,11 @@ def test_another_form_gets_the_line_of_numpy_that_mends_it(key, wrong):
 def test_a_wrong_npz_gets_one_line(changes, words):
     assert words in refusal("train_ssl", "--dataset", save_images("a.npz", **changes))
     assert not Path("unpickled").exists()
+
+
+def test_an_array_that_is_ignored_is_named(capsys):
+    read(y_train=None, labels=Y, x_valid=X)
+    assert "ignoring labels, x_valid" in capsys.readouterr().err
 
 
 def test_a_damaged_npz_gets_one_line():

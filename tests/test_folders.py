@@ -119,6 +119,29 @@ def test_classes_are_matched_by_name(capsys):
     assert "empty has no images" in warnings and "not trained: new" in warnings
 
 
+@pytest.mark.parametrize(
+    ("folders", "classes", "sizes", "warning"),
+    [
+        ("bus car train", "bus car train", (27, 3), ""),
+        ("Training/a Training/b testing/a", "a b", (20, 10), ""),
+        ("train/a train/b", "a b", (18, 2), ""),
+        ("train test", "", (10, 10), ""),
+        ("train/a train/b test val/b", "a b", (20, 10), "test is not used"),
+        ("train/a train/b eval/a", "a b", (18, 2), "eval is not used"),
+        ("train/a train/b test", "a b", (20, 10), "no accuracy"),
+        ("my_train/a my_test/a", "my_test my_train", (18, 2), "count as classes"),
+        (". a b c", "a b c", (27, 3), "left out 10 images"),
+        (". edited", "", (20, 0), "counts as unlabelled"),
+        ("images", "", (10, 0), "only one class"),
+    ],
+)
+def test_a_layout_is_read_as_meant_or_gets_a_warning(folders, classes, sizes, warning, capsys):
+    dataset = load(save_folder("photos", dict.fromkeys(folders.split(), 10)))
+    assert dataset.classes == classes.split() and (len(dataset.train), len(dataset.test)) == sizes
+    said = capsys.readouterr().err
+    assert warning in said and bool(said) == bool(warning)
+
+
 def test_a_tenth_of_each_class_is_held_out_whatever_the_seed_and_limit():
     dataset = load(save_folder("photos", {"a": 50, "b": 20, "c": 1}))
     assert dataset.test.y.bincount().tolist() == [5, 2] and len(dataset.train) == 64

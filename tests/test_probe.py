@@ -66,9 +66,25 @@ def test_probe_prints_the_figures_of_the_run(script, flags, monkeypatch):
     trained = run(script, *on_images(script), *flags, "--out", "out").stdout
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    probed = run("probe", "--checkpoint", "../out/checkpoint.pt").stdout
+    done = run("probe", "--checkpoint", "../out/checkpoint.pt")
+    probed = done.stdout
+    assert done.stderr == ""
     assert probed[probed.index("test accuracy") :] in trained
     assert ("noisy labels" in probed) == (script == "train_noisy")
+
+
+@pytest.mark.parametrize("script", ["train_sup", "train_uda"])
+def test_data_that_changed_since_the_run_gets_a_warning(script):
+    train(script, *on_images(script))
+    save_images("a.npz", seed=9)
+    assert "data has changed" in run("probe", "--checkpoint", "out").stderr
+
+
+def test_the_other_adaptation_head_needs_no_new_training():
+    train("train_uda", *on_images("train_uda"))
+    linear = run("train_uda", *on_images("train_uda"), "--head", "linear").stdout
+    assert run("probe", "--checkpoint", "out", "--head", "linear").stdout in linear
+    assert run("probe", "--checkpoint", "out").stdout not in linear
 
 
 def test_a_checkpoint_is_evaluated_on_other_data():

@@ -207,10 +207,8 @@ def test_digits_are_four_domains_or_their_union(server, monkeypatch):
 def test_imagenet100_is_the_first_hundred_classes_and_trains_resnet50():
     counts = {f"{split}/n{i:08}": 1 for split in ("train", "val") for i in reversed(range(102))}
     save_folder("datasets/imagenet", counts, ".JPEG")
-    result = train(
-        "train_ssl",
-        *["--dataset", "imagenet100", "--limit", "8", "--batch-size", "4", "--epochs", "1"],
-    )
+    flags = ["--dataset", "imagenet100", "--limit", 8, "--batch-size", 4, "--epochs", 1]
+    result = train("train_ssl", *flags)
     assert result["classes"] == [f"n{i:08}" for i in range(100)] and result["test_size"] == 100
     assert result["linear_top5"] >= result["linear"] and result["args"]["image_size"] == 64
     assert weights()["head.3.weight"].shape == (4096, 4096)
@@ -225,5 +223,5 @@ def test_domainnet_takes_its_labels_from_the_lists_and_trains_resnet50():
     painting = load("domainnet-painting")
     assert (painting.train.y.tolist(), painting.test.y.tolist()) == ([0, 344], [0, 327, 344])
     assert len(load("domainnet").train) == 11 and len(painting.classes) == 345
-    result = train("train_uda", *["--dataset", "domainnet", "--batch-size", "4", "--epochs", "1"])
+    result = train("train_uda", "--dataset", "domainnet", "--batch-size", 4, "--epochs", 1)
     assert len(result["pairs"]) == 12 and result["args"]["arch"] == "resnet50"
