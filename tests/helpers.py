@@ -54,7 +54,8 @@ def refusal(script, *flags):
     """The one line with which a script must refuse, before it trains."""
     done = run(script, *flags)
     assert done.returncode == 1 and "epoch " not in done.stdout
-    (line,) = done.stderr.splitlines()
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    line = done.stderr.strip()
     assert line.startswith("error: ")
     return line
 

@@ -41,6 +41,7 @@ def server(monkeypatch):
 
     handler = functools.partial(Handler, directory=Path("served").resolve())
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as httpd:
+        httpd.handle_error = lambda *args: None  # torchvision hangs up on its first request
         threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
         yield f"http://127.0.0.1:{httpd.server_port}/", requests
         httpd.shutdown()
