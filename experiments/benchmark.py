@@ -9,6 +9,7 @@ at a time, so that a machine whose speed drifts treats them alike.
 
 import contextlib
 import importlib.util
+import math
 import multiprocessing
 import os
 import resource
@@ -35,13 +36,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import augment  # noqa: E402
 import train_ssl  # noqa: E402
 from model import Encoder  # noqa: E402
-from plumbing import devices, flags  # noqa: E402
+from plumbing import devices, flags, runs  # noqa: E402
 from plumbing.batches import batches  # noqa: E402
 from plumbing.errors import Mistake, launch  # noqa: E402
 from specl import spectral_loss  # noqa: E402
 
 # (batch size, steps in a turn). A GPU takes the paper's batch, and an epoch of CIFAR-10.
-ON_CPU = {"preact18": (64, 1), "small": (256, 3), "views": (256, 8)}
+ON_CPU = {"preact18": (32, 1), "small": (256, 2), "views": (256, 8)}
 ON_GPU = {"preact18": (512, 97), "small": (256, 195), "views": (512, 97)}
 ROWS = {
     "preact18": ["ours", "ours --compile", "plain", "lightly", "limit"],
@@ -83,6 +84,7 @@ def ours(job: Namespace) -> None:
     sys.argv = ["train_ssl.py", "--dataset", str(job.folder / "images.npz"), "--arch", job.task]
     sys.argv += ["--batch-size", str(job.batch), "--epochs", "1000", "--device", job.device.type]
     sys.argv += ["--out", str(job.folder / "run"), *job.row.split()[1:]]
+    runs.LONG_RUN = math.inf  # waiting for its turn would pass for a slow step
     train_ssl.batches = in_turns  # type: ignore[assignment]
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         train_ssl.main()
@@ -160,7 +162,7 @@ def usual(job: Namespace) -> None:
     def trial(workers: int) -> float:
         candidate = loader(workers)
         next(iter(candidate))  # starting the workers is not part of it
-        return min(epoch(candidate) for _ in range(1 if job.task == "preact18" else 2))
+        return epoch(candidate)
 
     cores = torch.get_num_threads()
     epoch(loader(0))
@@ -262,12 +264,12 @@ def measure(task: str, rows: list[str], args: Namespace, folder: Path) -> dict[s
 
 def report(measured: dict[str, list[tuple[float, float]]]) -> str:
     lines = ["| Row | Views/s: median (least to most) | Ours ÷ row | Peak GiB |", "|---" * 4 + "|"]
-    ours = statistics.median(rate for rate, _ in measured["ours"])
     for row, turns in measured.items():
         rates = [rate for rate, _ in turns]
         median, peak = statistics.median(rates), "" if row == "limit" else f"{turns[-1][1]:.2f}"
+        ratios = [ours / rate for (ours, _), rate in zip(measured["ours"], rates, strict=True)]
         spread = f"{median:,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
-        lines.append(f"| {row} | {spread} | {ours / median:.2f} | {peak} |")
+        lines.append(f"| {row} | {spread} | {statistics.median(ratios):.2f} | {peak} |")
     return "\n".join(lines)
 
 
@@ -276,7 +278,7 @@ def main() -> None:
     add, peers = parser.add, {row for rows in ROWS.values() for row in rows} - {"ours"}
     add("--tasks", list(ROWS), "networks, or views alone", nargs="+", choices=list(ROWS))
     add("--skip", [], "rows to leave out", nargs="+", choices=sorted(peers))
-    add("--turns", 7, "timed turns for each row", type=flags.between(int, 1))
+    add("--turns", 5, "timed turns for each row", type=flags.between(int, 1))
     add("--batch-size", None, "samples a step (default: by task)", type=flags.between(int, 2))
     add("--device", "auto", "auto takes the first that is present", choices=flags.DEVICES)
     args = parser.parse_args()

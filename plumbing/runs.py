@@ -26,7 +26,7 @@ from plumbing.pictures import draw_views
 from plumbing.progress import duration, epoch_line, live, summary
 
 SAVE_EVERY = 60  # seconds
-LONG_RUN = 86400  # seconds
+LONG_RUN = 86400.0  # seconds
 GENTLER = "start a new run with a lower --lr, or with --warmup and --clip if they were off"
 
 
