@@ -251,6 +251,8 @@ def main() -> None:
             dataset, rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
             which = "noisy labels" if args.limit == trained["limit"] else "noise, drawn anew"
             say(f"fitting on this run's {which}: {rate:.1%} of the labels are wrong")
+        elif args.script == "train_noisy":
+            say("this is not the run's data, so its labels get no noise")
         if own_data:
             check_unchanged(dataset, checkpoint, args)
         own_head = own_data and args.loss in BASELINES and dataset.classes == checkpoint["classes"]

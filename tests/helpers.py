@@ -19,6 +19,7 @@ from PIL import Image
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ["train_ssl", "train_sup", "train_noisy", "train_uda"]
 QUICK = ["--arch", "small", "--image-size", 16, "--batch-size", 16, "--epochs", 2]
+QUICK += ["--precision", "fp32"]  # the same on machines with bf16 and without
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 

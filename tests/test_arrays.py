@@ -116,7 +116,7 @@ def table(name="t.npz", change=lambda x: x, seed=0):
     return name
 
 
-SMALL = ["--depth", 2, "--width", 32, "--epochs", 2, "--batch-size", 60]
+SMALL = ["--depth", 2, "--width", 32, "--epochs", 2, "--batch-size", 60, "--precision", "fp32"]
 
 
 @pytest.mark.parametrize("change", [lambda x: x * np.logspace(-20, 30, 6), lambda x: x + 1e9])

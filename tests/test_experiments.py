@@ -62,17 +62,13 @@ def test_an_average_is_over_the_papers_six_pairs_and_missing_runs_leave_gaps():
 
 def test_a_table_is_run_by_the_real_script_and_only_once():
     command = "8 --scale laptop --tau 0 --seed 0 --limit 32 --image-size 8 --epochs 1"
-    first, second = reproduce_in_a_process(command), reproduce(command)
+    first, second = finish(start("experiments/reproduce", *command.split())), reproduce(command)
     assert first.stderr.count("python ") == 2 and second.stderr == ""
     assert first.stdout == second.stdout
     for file in Path("runs").glob("*/result.json"):
         result = json.loads(file.read_text())
         row = "τ = 0" if result["args"]["epochs"] else "untrained"
         assert f"| {row} | {result['linear']:.2f} |" in first.stdout
-
-
-def reproduce_in_a_process(command):
-    return finish(start("experiments/reproduce", *command.split()))
 
 
 def test_the_benchmark_runs_each_kind_of_row():

@@ -25,6 +25,7 @@ from helpers import (
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_a_live_run_keeps_its_folder_and_a_killed_one_continues_bit_for_bit(stop):
     flags = [*on_images("train_ssl"), "--epochs", 12]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     process = start("train_ssl", *flags, "--out", "out")
     wait_for("out/checkpoint.pt", process)
     process.send_signal(signal.SIGSTOP)

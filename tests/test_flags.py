@@ -3,11 +3,13 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import SCRIPTS, refusal, run, save_images
 from torch.distributed.run import parse_args as torchrun_args
 
 import train_ssl
 import train_uda
+from plumbing import devices
 
 
 @pytest.mark.parametrize(
@@ -66,6 +68,17 @@ def test_every_flag_shows_its_default_and_passes_through_torchrun(script):
 def test_a_data_set_brings_its_recipe(dataset, recipe):
     args = train_ssl.parse_args(["--dataset", dataset])
     assert (args.arch, args.image_size, args.batch_size, args.epochs, args.flip) == recipe
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_auto_takes_bf16_only_where_the_hardware_has_it(native, monkeypatch):
+    def supported(including_emulation=True):
+        return native or including_emulation
+
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", supported)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    chosen = [devices.precision("auto", torch.device(name)) for name in ("cuda", "cpu", "mps")]
+    assert chosen == (["bf16", "bf16", "fp32"] if native else ["fp16", "fp32", "fp32"])
 
 
 def test_flips_are_off_if_any_domain_has_digits():

@@ -61,6 +61,7 @@ def test_training_lowers_the_loss_and_separates_the_classes(script, loss):
     [
         *((script, []) for script in SCRIPTS[1:]),
         *(("train_ssl", ["--views", views]) for views in VIEWS),
+        ("train_sup", ["--precision", "bf16"]),
         ("train_ssl", ["--precision", "fp16", "--arch", "mlp", "--depth", 2]),
     ],
 )
