@@ -185,12 +185,17 @@ def end_epoch(run: Run, **extra: float) -> None:
     live("")
     say(epoch_line(entry, run.args.epochs, entry["seconds"] * (run.args.epochs - run.epoch)))
 
-    # Two classes may rightly lie at the two ends of one direction.
-    if "r2" in entry and (
-        entry["r2"] > 0.8 or (entry["rank"] < 1.5 and len(run.dataset.classes) != 2)
-    ):
-        warn_once(run, "collapse", f"the features have collapsed onto one direction; {GENTLER}")
+    if "rank" in entry and collapsed(run, entry):
+        text = f"the features have collapsed onto {entry['rank']:.1f} directions"
+        warn_once(run, "collapse", f"{text}; {GENTLER}")
     run.sums, run.step, run.began = {}, 0, time.perf_counter()
+
+
+def collapsed(run: Run, entry: dict[str, float]) -> bool:
+    # A weak negative term, a tiny batch or two classes may rightly leave very few directions.
+    spreads = run.args.loss == "spectral" and run.args.mu >= 5 and run.args.batch_size >= 32
+    fewest = 3 if spreads else 1 if len(run.dataset.classes) == 2 else 1.5
+    return entry["r2"] > 0.8 or entry["rank"] < fewest
 
 
 def finish(run: Run, scores: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -123,6 +124,12 @@ def test_collapse_is_reported_once_and_only_when_it_happens():
     assert run("train_ssl", *on_images("train_ssl")).stderr == ""
     done = run("train_ssl", *on_images("train_ssl"), "--mu", 1e-6, "--lr", 1, "--epochs", 4)
     assert done.stderr.count("collapsed") == 1
+
+
+@pytest.mark.parametrize(("mu", "expected"), [("10", True), ("1", False)])
+def test_two_or_three_directions_are_a_collapse_unless_mu_is_small(mu, expected):
+    run = SimpleNamespace(args=train_ssl.parse_args(["--mu", mu]), dataset=Dataset(None, None, []))
+    assert runs.collapsed(run, {"r2": 0.6, "rank": 2.5}) == expected
 
 
 def test_a_run_of_days_is_told_the_flags_for_a_laptop_within_its_first_steps(monkeypatch):
