@@ -65,17 +65,17 @@ def linear(f: Tensor, y: Tensor, f_test: Tensor, r: int) -> Tensor:
     f, f_test = (F.pad((x - mean) / std, (0, 1), value=1) for x in (f, f_test))  # 1: the bias
 
     def fit(f: Tensor, y: Tensor, l2: float, start: Tensor) -> Tensor:
-        w = start.clone().requires_grad_()
+        w = start.cpu().clone().requires_grad_()  # L-BFGS's many tiny steps would stall a GPU
         optimizer = torch.optim.LBFGS([w], max_iter=100, line_search_fn="strong_wolfe")
 
         def objective() -> Tensor:
             optimizer.zero_grad()
-            loss = F.cross_entropy(f @ w, y) + l2 * w.square().sum()
+            loss = F.cross_entropy(f @ w.to(f.device), y).cpu() + l2 * w.square().sum()
             loss.backward()
             return loss
 
         optimizer.step(objective)
-        return w.detach()
+        return w.detach().to(f.device)
 
     order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0))
     held, kept = order.to(f.device).tensor_split([max(len(f) // 5, 1)])
@@ -129,7 +129,13 @@ def evaluate(model: Encoder, dataset: Dataset, own_head: bool = False) -> dict[s
     """Test accuracies in percent. With own_head, `linear` is that of the model's classifier."""
     if not dataset.testable:
         return {}
-    f, f_test = embed(model, dataset.train), embed(model, dataset.test)
+    return score(model, dataset, embed(model, dataset.train), embed(model, dataset.test), own_head)
+
+
+def score(
+    model: Encoder, dataset: Dataset, f: Tensor, f_test: Tensor, own_head: bool = False
+) -> dict[str, Any]:
+    """The same, from the backbone's features of both splits."""
     y, y_test, r = dataset.train.labels.to(f.device), dataset.test.labels, len(dataset.classes)
     z_test = project(model, f_test)
     logits = z_test if own_head else linear(f, y, f_test, r)
@@ -236,6 +242,7 @@ def main() -> None:
     if args.limit and not given.limit:
         say(f"taking at most {args.limit:,} training samples, as the run did; --limit changes that")
 
+    features = []
     if args.script == "train_uda" and given.dataset is None:
         args.domains = [data.locate(name) for name in args.domains]
         domains = data.load_domains(args, checkpoint["ranges"])
@@ -258,12 +265,15 @@ def main() -> None:
         own_head = own_data and args.loss in BASELINES and dataset.classes == checkpoint["classes"]
         if own_head:
             say("linear is the run's own classifier")
-        scores = evaluate(model, dataset, own_head)
+        scores = {}
+        if dataset.testable:
+            features = f, f_test = [embed(model, dataset.train), embed(model, dataset.test)]
+            scores = score(model, dataset, f, f_test, own_head)
 
     if scores or not given.export:
         say(summary(scores))
     if given.export:
-        features = embed(model, dataset.train), embed(model, dataset.test)
+        features = features or [embed(model, dataset.train), embed(model, dataset.test)]
         export.write(Path(given.export), dataset, *features)
 
 
