@@ -11,7 +11,11 @@ import data
 
 TAUS = [0, 0.1, 0.2, 0.5, 1]
 NAMES = ["1", "2", "3", "4", "5", "6", "8", "9", "10", "11", "12", "dacl", "recipe", "flips"]
-LAPTOP_DIGITS = "--domains mnist usps --limit 7000 --arch small --batch-size 256 --epochs 10"
+LAPTOP_DIGITS = (
+    "--domains mnist usps --limit 7000 --image-size 16 --arch small --batch-size 256 --epochs 10"
+)
+# Few images, seen often: in the demo's ten epochs, cross-entropy memorises no wrong labels.
+LAPTOP_NOISY = "--limit 512 --image-size 16 --batch-size 64 --epochs 400"
 
 
 @dataclass
@@ -75,11 +79,9 @@ def definition(name: str, laptop: bool) -> Table:
         case "3" | "11":
             rows = {label: f"--loss {label.lower()}" for label in ("CE", "Focal", "GCE")}
             rows |= by_tau(TAUS if name == "3" else [*TAUS, 5, 10])
+            start = f"train_noisy {LAPTOP_NOISY if laptop else ''}"
             columns = {
-                f"{dataset} {noise}": (
-                    f"train_noisy --dataset {dataset} --noise {noise}",
-                    "last5_mean",
-                )
+                f"{dataset} {noise}": (f"{start} --dataset {dataset} --noise {noise}", "last5_mean")
                 for dataset in datasets[:2]
                 for noise in (0.2, 0.4, 0.6, 0.8)
             }
@@ -109,7 +111,6 @@ def definition(name: str, laptop: bool) -> Table:
             return Table("adaptation between all pairs of domains", rows, columns, average=True)
         case "recipe":
             rows = {"our defaults": "", "as printed": "--warmup 0 --clip 0"}
-            rows |= {"warm-up alone": "--clip 0", "clip alone": "--warmup 0"}
             columns = {d: (f"train_ssl --dataset {d}", "linear") for d in datasets}
             return Table("warm-up and clipping, linear accuracy", rows, columns)
         case _:
