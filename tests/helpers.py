@@ -61,13 +61,13 @@ def refusal(script, *flags):
     return line
 
 
-def start(script, *flags, processes=None):
+def start(script, *flags, processes=None, env=ENV):
     """The script in a process of its own, or under torchrun."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     launcher = [*launcher, "--nproc-per-node", str(processes)] if processes else []
     command = [sys.executable, *launcher, str(ROOT / f"{script}.py"), *map(str, flags)]
     pipe = subprocess.PIPE
-    return subprocess.Popen(command, env=ENV, stdout=pipe, stderr=pipe, text=True)
+    return subprocess.Popen(command, env=env, stdout=pipe, stderr=pipe, text=True)
 
 
 def finish(process):
