@@ -164,9 +164,10 @@ def usual(job: Namespace) -> None:
         next(iter(candidate))  # starting the workers is not part of it
         return epoch(candidate)
 
-    cores = torch.get_num_threads()
-    epoch(loader(0))
-    best = loader(min({0, cores // 2, cores}, key=trial))
+    cores = devices.cores()
+    choices = {cores // 2, cores} | ({0} if job.device.type == "cpu" else set())
+    epoch([next(iter(loader(0)))])  # nor is the first step
+    best = loader(min(choices, key=trial))
     while True:
         with turn(job, 2 * len(job.images)):
             epoch(best)
@@ -208,6 +209,7 @@ def limit(job: Namespace) -> None:
 
 
 def work(job: Namespace) -> None:
+    job.pipe.recv()  # the rows import at the same time, but set themselves up one by one
     multiprocessing.set_start_method(job.start_method, force=True)  # for the DataLoader
     job.device = devices.choose(job.device)
     job.images = np.random.default_rng(0).integers(0, 256, (job.size, 32, 32, 3), dtype=np.uint8)
@@ -251,8 +253,11 @@ def measure(task: str, rows: list[str], args: Namespace, folder: Path) -> dict[s
             workers.append(multiprocessing.get_context("spawn").Process(target=work, args=[job]))
             workers[-1].start()
             theirs.close()
-            receive(row, pipes[row])
-            take_turn(row, pipes[row]), take_turn(row, pipes[row])  # the warm-up
+        for row, pipe in pipes.items():
+            pipe.send("set up")
+            receive(row, pipe)
+            for _ in range(2 if args.device == "cpu" else 1):  # the warm-up
+                take_turn(row, pipe)
         rounds = [[take_turn(row, pipes[row]) for row in rows] for _ in range(args.turns)]
     finally:
         for pipe in pipes.values():

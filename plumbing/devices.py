@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from datetime import timedelta
@@ -23,6 +24,11 @@ def rank() -> int:
 
 def processes() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def cores() -> int:
+    """The CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def choose(name: str) -> torch.device:
@@ -106,6 +112,8 @@ def accelerate(
         network.broadcast_buffers = network.forward_sync_buffers = False
     network = compiled(network, args)
     dtype = DTYPES[precision(args.precision, device)]
+    if dtype == torch.float16:  # the scaler skips its first steps, which torch takes for our fault
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
 
     def encode(x: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):

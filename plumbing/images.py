@@ -13,6 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch.utils.data import DataLoader
 
 from plumbing.dataset import Dataset, Listing, check_size, sample
+from plumbing.devices import cores
 from plumbing.errors import Mistake, warn
 from plumbing.files import atomic
 from plumbing.flags import digest
@@ -64,12 +65,11 @@ def decode_each(paths: list[str], size: int) -> list[np.ndarray | str]:
 
 def decode_all(paths: list[str], size: int) -> dict[str, np.ndarray]:
     """x holds the images that decode. The rest are in `bad`, by position, with `reasons`."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     loader = DataLoader(
         paths,  # type: ignore[arg-type,var-annotated]
         batch_size=16,
         collate_fn=partial(decode_each, size=size),
-        num_workers=min(cores or 1, len(paths) // 32),
+        num_workers=min(cores(), len(paths) // 32),
     )
     x = np.empty((len(paths), 3, size, size), dtype=np.uint8)
     bad: dict[int, str] = {}
@@ -108,7 +108,7 @@ def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
         print(f"decoding {len(paths):,} images, once", flush=True)
         arrays = decode_all(paths, size)
         with atomic(cache) as out:
-            np.savez(out, allow_pickle=False, state=state.hexdigest(), **arrays)
+            np.savez(out, state=state.hexdigest(), **arrays)  # type: ignore[arg-type]
         return arrays
 
 
