@@ -206,6 +206,14 @@ def restore(checkpoint: dict[str, Any]) -> Encoder:
     return model.eval()
 
 
+def is_own(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> bool:
+    """Whether this is the run's data, under its old name or moved."""
+    if args.script == "train_noisy" and dataset.classes:
+        dataset, _ = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
+    same_name = args.dataset == checkpoint["args"]["dataset"]
+    return same_name or checksum(dataset) == checkpoint["checksum"]
+
+
 def check_unchanged(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> None:
     if args.limit == checkpoint["args"]["limit"] and checksum(dataset) != checkpoint["checksum"]:
         warn("the data has changed since this run, which may have trained on today's test samples")
@@ -253,7 +261,7 @@ def main() -> None:
         if dataset.shape != checkpoint["shape"]:
             kind = "images" if checkpoint["ranges"] is None else "a table"
             raise Mistake(f"this checkpoint was trained on {kind}, so --dataset must be that too")
-        own_data = args.script != "train_uda" and args.dataset == trained["dataset"]
+        own_data = args.script != "train_uda" and is_own(dataset, checkpoint, args)
         if own_data and args.script == "train_noisy":
             dataset, rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
             which = "noisy labels" if args.limit == trained["limit"] else "noise, drawn anew"

@@ -28,7 +28,7 @@ def spectral_loss(
 
     if labels is None:
         labels = torch.arange(len(z1), device=z1.device)  # each sample is a class of its own
-    labels = labels.repeat(2)
+    labels = labels.to(z1.device).repeat(2)
     positive = labels[:, None] == labels[None, :]  # 2N x 2N; a view is its own positive too
 
     with torch.autocast(z1.device.type, enabled=False):
@@ -61,7 +61,7 @@ def infonce_loss(
 
     if labels is None:
         labels = torch.arange(len(z1), device=z1.device)
-    labels = labels.repeat(2)
+    labels = labels.to(z1.device).repeat(2)
     itself = torch.eye(len(labels), dtype=torch.bool, device=z1.device)
     negative = labels[:, None] != labels[None, :]  # 2N x 2N
     positive = ~negative & ~itself  # never an empty row: the other view is there
@@ -140,7 +140,7 @@ def focal_loss(logits: Tensor, labels: Tensor, *, gamma: float = 2.0) -> Tensor:
         raise ValueError(f"need gamma >= 0, not {gamma}")
 
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    log_p = -F.cross_entropy(logits, labels, reduction="none")
+    log_p = -F.cross_entropy(logits, labels.to(logits.device), reduction="none")
     doubt = (1 - log_p.exp()).clamp(min=1e-12)  # at 0, a gamma below 1 has an infinite slope
     return -(doubt**gamma * log_p).mean()
 
@@ -156,5 +156,5 @@ def gce_loss(logits: Tensor, labels: Tensor, *, q: float = 0.7) -> Tensor:
         raise ValueError(f"need 0 < q <= 1, not {q}")
 
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    log_p = -F.cross_entropy(logits, labels, reduction="none")
+    log_p = -F.cross_entropy(logits, labels.to(logits.device), reduction="none")
     return (-torch.expm1(q * log_p) / q).mean()

@@ -45,7 +45,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add(
         "--noise-type",
         "symmetric",
-        "a wrong label is any other class, as in the paper, or (pair) the next one",
+        "a wrong label is any other class, as in the paper, or (pair) the next one by name",
         choices=["symmetric", "pair"],
     )
     add("--sup-weight", 0.5, "the weight of L_sup beside L_ssl", type=NOT_NEGATIVE)

@@ -1,7 +1,7 @@
 """Self-supervised training with the zero-mean spectral loss (Zhou et al., 2024; Tables 1, 5).
 
     python train_ssl.py                                 # the demo: minutes on a laptop
-    torchrun train_ssl.py --dataset cifar10 --tau 0.5   # the paper's recipe, for a GPU
+    torchrun train_ssl.py --dataset cifar10 --tau 0.5   # the paper's scale, for a GPU
     python train_ssl.py --dataset table.npz             # a table, with DACL's mixup views
 
 The same command continues an interrupted run.

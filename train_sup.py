@@ -1,7 +1,7 @@
 """Supervised training with the zero-mean spectral loss (Eq. 3.8; Tables 1, 6, 9, 12).
 
     python train_sup.py                                 # the demo: minutes on a laptop
-    torchrun train_sup.py --dataset cifar10 --tau 0.5   # the paper's recipe, for a GPU
+    torchrun train_sup.py --dataset cifar10 --tau 0.5   # the paper's scale, for a GPU
 
 All samples of a class are positives of one another.
 The same command continues an interrupted run.

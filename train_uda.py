@@ -2,7 +2,7 @@
 
     python train_uda.py                                     # the demo and a recoloured copy
     python train_uda.py --loss ce --source demo-original    # the source-only baseline
-    torchrun train_uda.py --dataset digits --head linear    # the paper's recipe, for a GPU
+    torchrun train_uda.py --dataset digits --head linear    # the paper's scale, for a GPU
 
 Pre-train on all domains without labels; then fit a head on one, and test it on the others.
 The same command continues an interrupted run.
@@ -46,11 +46,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add(
         "--head",
         "ridge",
-        f"Eq. 3.4 with eta = {probe.ETA}, or a softmax head on B.4's schedule",
+        f"Eq. 3.4 with eta = {probe.ETA}, or a softmax head on B.4's schedule;"
+        " probe.py --head fits the other one without training again",
         choices=["ridge", "linear"],
     )
     args = parser.parse_args(argv)
 
+    if args.domains and args.dataset != parser.get_default("dataset"):
+        raise Mistake("give either --dataset or --domains, not both")
     names = [data.locate(name) for name in args.domains or [args.dataset]]
     args.domains = data.DOMAINS.get(names[0], names) if len(names) == 1 else names
     args.dataset = args.domains[0]

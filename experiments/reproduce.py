@@ -50,6 +50,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 def plan(grid: Table, args: Namespace) -> Cells:
     """The command of each cell that the filters keep, for each seed. It ends in its --out."""
+    in_use = " ".join([*grid.rows.values(), *(start for start, _ in grid.columns.values())]).split()
+    for name in FILTERS:
+        if getattr(args, name) and f"--{name}" not in in_use:
+            raise Mistake(f"--{name} chooses among cells, and this table does not vary it")
     cells: Cells = {}
     for row, row_flags in grid.rows.items():
         for column, (start, key) in grid.columns.items():
@@ -102,7 +106,7 @@ def markdown(grid: Table, cells: Cells, args: Namespace) -> str:
     columns += ["average"] if grid.average else []
 
     name = f"Table {args.table}" if args.table in printed else args.table
-    scale = "the paper's recipe" if args.scale == "paper" else "laptop scale"
+    scale = "the paper's scale" if args.scale == "paper" else "laptop scale"
     lines = [f"**{name}, {scale}: {grid.title}** {shlex.join(args.extra)}".strip(), ""]
     lines += ["| | " + " | ".join(columns) + " |", "|---" * (len(columns) + 1) + "|"]
     for row in rows:

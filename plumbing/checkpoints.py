@@ -17,10 +17,18 @@ KEYS |= {"optimizer", "schedule", "scaler"}
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
-    buffer = io.BytesIO()  # given a file, torch.save would hide a full disk in a RuntimeError
-    torch.save({"format": FORMAT, **content}, buffer)
+    """The tensors are stored on the CPU, so that a plain torch.load opens them anywhere."""
+    first = pack({"format": FORMAT, **content})
+    on_cpu = torch.load(first, map_location="cpu", weights_only=True)
     with atomic(path) as file:
-        file.write(buffer.getbuffer())
+        file.write(pack(on_cpu).getbuffer())
+
+
+def pack(content: dict[str, Any]) -> io.BytesIO:
+    buffer = io.BytesIO()  # given a file, torch.save would hide a full disk in a RuntimeError
+    torch.save(content, buffer)
+    buffer.seek(0)
+    return buffer
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -59,5 +59,8 @@ def launch(main: Callable[[], None]) -> None:
         if isinstance(error, Mistake | OSError):
             sys.exit(f"error: {one_line(error)}")
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or CPU_OOM in str(error):
-            sys.exit("error: out of memory: use a lower --batch-size, a --limit or a smaller model")
+            sys.exit(
+                "error: out of memory: use a lower --batch-size, a --limit or a smaller model."
+                " If a GPU has done all the epochs, add --device cpu to evaluate them."
+            )
         raise

@@ -31,5 +31,5 @@ def write(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None
                 arrays[f"y_{key}"] = names[split.y.numpy()]
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, **arrays)  # type: ignore[arg-type]
     say(f"{len(f_train):,} + {len(f_test):,} rows are in {path}, as {', '.join(arrays)}")

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from plumbing.errors import Mistake
+from plumbing.errors import Mistake, warn
 
 # These may change while a run is under way. All other flags are its settings.
 FREE = ("data_dir", "device", "compile", "out", "batch_size_given")
@@ -72,7 +72,7 @@ def shared(doc: str | None) -> Parser:
     add(
         "--image-size",
         None,
-        "the side to which images are resized" + recipe("32, or 64 with resnet50's"),
+        "the side to which images are resized" + recipe("32; ImageNet, DomainNet 64"),
         type=between(int, 8, 4096),
     )
     add(
@@ -128,6 +128,9 @@ def settle(script: str, parser: Parser, args: Namespace, recipe: dict[str, Any])
     for key, value in recipe.items():
         if getattr(args, key, None) is None:
             setattr(args, key, value)
+    for key, cause in idle(args).items():
+        if getattr(args, key, None) != parser.get_default(key):
+            warn(f"--{key.replace('_', '-')} has no effect with --{cause} {getattr(args, cause)}")
 
     names = getattr(args, "domains", None) or [args.dataset]
     parts = [script.removeprefix("train_"), "+".join(map(label, names))]
@@ -140,6 +143,21 @@ def settle(script: str, parser: Parser, args: Namespace, recipe: dict[str, Any])
     if os.path.isfile(args.out):
         raise Mistake(f"--out {args.out} is a file; name a folder")
     return args
+
+
+def idle(args: Namespace) -> dict[str, str]:
+    """The flags that this run does not read, each with the flag that is the cause."""
+    contrastive = ["spectral", "infonce"]
+    needs = {
+        "mu": ("loss", ["spectral"]),
+        "temperature": ("loss", ["infonce"]),
+        **dict.fromkeys(["tau", "output_bn", "sup_weight", "head"], ("loss", contrastive)),
+        **dict.fromkeys(["width", "depth"], ("arch", ["mlp"])),
+        "alpha": ("views", ["dacl", "dacl+", "simsiam+dacl"]),
+        "rho": ("views", ["dacl+"]),
+        "sigma": ("views", ["gaussian"]),
+    }
+    return {key: flag for key, (flag, uses) in needs.items() if getattr(args, flag) not in uses}
 
 
 def settings(args: Namespace) -> dict[str, Any]:

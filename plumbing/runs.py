@@ -73,7 +73,7 @@ def start(
     """Begin a run, or load the one in --out. If that is finished, print its result and exit."""
     device = next(model.parameters()).device
     parts = {"model": model, "optimizer": optimizer, "schedule": schedule, "scaler": scaler}
-    lock = FileLock(Path(args.out, ".lock"), blocking=False)  # it goes when the process does
+    lock = FileLock(Path(args.out, ".lock"), timeout=0)  # it goes when the process does
     views_per_step = 2 * len(views) * args.batch_size
     run = Run(args, dataset, checksum(dataset), device, parts, views_per_step, lock)
     if (run.out / "checkpoint.pt").exists():
@@ -107,10 +107,12 @@ def resume(run: Run) -> None:
     saved = checkpoints.read(run.out)
     if saved["args"]["script"] != run.args.script:
         raise Mistake(f"{run.out} is a run of {saved['args']['script']}.py; use another --out")
+    if saved["args"].keys() - vars(run.args).keys():
+        raise Mistake(f"{run.out} was begun by a newer specl; upgrade, or use another --out")
     changes = [
         f"--{key.replace('_', '-')} {saved['args'].get(key)} (now {value})"
         for key, value in settings(run.args).items()
-        if saved["args"].get(key) != value
+        if placeless(saved["args"].get(key)) != placeless(value)
     ]
     if changes:
         raise Mistake(f"{run.out} was begun with {', '.join(changes)}; use those or another --out")
@@ -127,6 +129,13 @@ def resume(run: Run) -> None:
     for name, part in run.parts.items():
         if saved[name]:  # a scaler that was off has no state
             part.load_state_dict(saved[name])
+
+
+def placeless(setting: Any) -> Any:
+    """A path as its last part. Data may move, since its checksum tells that it is the same."""
+    if isinstance(setting, list):
+        return [placeless(part) for part in setting]
+    return Path(setting).name if isinstance(setting, str) else setting
 
 
 def headline(run: Run) -> str:
@@ -201,6 +210,7 @@ def collapsed(run: Run, entry: dict[str, float]) -> bool:
 def finish(run: Run, scores: dict[str, Any]) -> None:
     """Write result.json and print it."""
     result = {
+        "format": checkpoints.FORMAT,
         "args": vars(run.args),
         "versions": {
             "python": platform.python_version(),
@@ -244,8 +254,11 @@ def check_finite(run: Run, finite: bool) -> None:
     if not finite:
         live("")
         kept = "; the last good checkpoint is kept" if run.log else ""
+        advice = GENTLER
+        if devices.precision(run.args.precision, run.device) == "fp16":
+            advice += ", or with --precision fp32"
         raise Mistake(
-            f"the loss or a weight is not finite in epoch {run.epoch + 1}{kept}; {GENTLER}"
+            f"the loss or a weight is not finite in epoch {run.epoch + 1}{kept}; {advice}"
         )
 
 

@@ -47,6 +47,7 @@ def test_tables_share_runs_and_filters_choose_among_them():
     chosen = planned("1 --dataset svhn --tau 0.5 --seed 7")
     assert [(a.dataset, a.tau, a.seed) for a in chosen] == [("svhn", 0.5, 7)] * 2
     assert "no cell" in refusal("experiments/reproduce", "1", "--tau", "0.3")
+    assert "does not vary" in refusal("experiments/reproduce", "1", "--mu", "1", "--dry-run")
 
 
 def test_an_average_is_over_the_papers_six_pairs_and_missing_runs_leave_gaps():

@@ -75,6 +75,26 @@ def test_a_finished_run_repeats_its_result_and_refuses_other_flags_or_data():
     assert snapshot("out") == before
 
 
+def test_a_run_continues_and_is_probed_on_data_that_has_moved():
+    flags = [*on_images("train_noisy"), "--out", "out"]
+    with interrupted_after(1):
+        run("train_noisy", *flags)
+    Path("moved").mkdir()
+    moved = ["--dataset", Path("a.npz").rename("moved/a.npz")]
+    assert "noisy labels" in run("probe", "--checkpoint", "out", *moved).stdout
+    assert "continuing" in run("train_noisy", *flags, *moved).stdout
+
+
+def test_a_run_with_a_flag_of_a_newer_version_is_not_continued_without_it():
+    flags = [*on_images("train_ssl"), "--out", "out"]
+    with interrupted_after(1):
+        run("train_ssl", *flags)
+    checkpoint = torch.load("out/checkpoint.pt")
+    checkpoint["args"]["momentum"] = 0.5
+    torch.save(checkpoint, "out/checkpoint.pt")
+    assert "newer specl" in refusal("train_ssl", *flags)
+
+
 def test_a_result_whose_checkpoint_was_deleted_is_not_overwritten():
     train("train_ssl", *on_images("train_ssl"))
     Path("out/checkpoint.pt").unlink()

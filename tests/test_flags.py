@@ -35,6 +35,7 @@ from plumbing import devices
         ("train_uda --source mnist", "demo-original"),
         ("train_uda --dataset cifar10", "--domains"),
         ("train_uda --domains mnist mnist", "--domains"),
+        ("train_uda --dataset cifar10 --domains mnist usps", "not both"),
         ("train_ssl --dataset mnist-m", "mnist_m.tar.gz"),
         ("train_ssl --dataset imagenet100", "image-net.org"),
         ("train_uda --dataset domainnet", "clipart_train.txt"),
@@ -79,6 +80,22 @@ def test_auto_takes_bf16_only_where_the_hardware_has_it(native, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
     chosen = [devices.precision("auto", torch.device(name)) for name in ("cuda", "cpu", "mps")]
     assert chosen == (["bf16", "bf16", "fp32"] if native else ["fp16", "fp32", "fp32"])
+
+
+@pytest.mark.parametrize(
+    ("script", "flag", "cause", "remedy"),
+    [
+        ("train_ssl", "--temperature 0.1", "--loss spectral", "--loss infonce"),
+        ("train_ssl", "--alpha 0.5", "--views simsiam", "--views dacl"),
+        ("train_ssl", "--rho 0.5", "--views dacl", "--views dacl+"),
+        ("train_sup", "--width 8", "--arch small", "--arch mlp"),
+        ("train_noisy", "--tau 0.1", "--loss ce", "--loss infonce"),
+    ],
+)
+def test_a_flag_without_effect_gets_a_warning(script, flag, cause, remedy, capsys):
+    for other in cause, remedy:
+        importlib.import_module(script).parse_args(f"{flag} {other}".split())
+    assert capsys.readouterr().err == f"warning: {flag.split()[0]} has no effect with {cause}\n"
 
 
 def test_flips_are_off_if_any_domain_has_digits():
