@@ -1,7 +1,7 @@
 """Draw the pictures of the docs from computation, or the curves of your own runs.
 
-python -m experiments.figures                                # the theory, into docs/pictures/
-python -m experiments.figures --runs runs/a runs/b --out .   # runs.png and class_cosines.png
+python experiments/figures.py                                # the theory, into docs/pictures/
+python experiments/figures.py --runs runs/a runs/b --out .   # runs.png and class_cosines.png
 """
 
 import argparse
