@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))  # so that `python experiments/figures.py` works too
+sys.path.insert(0, str(ROOT))
 
 import test_specl as theory  # noqa: E402
 
