@@ -13,6 +13,8 @@ test: .venv/.to-test
 	$(BIN)/pytest -q
 
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "error: specl needs Python 3.11 or later: try make PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.to-run: | $(BIN)/pip

@@ -129,6 +129,7 @@ def blur(images: Tensor, sigma: Tensor) -> Tensor:
 
 # DACL (Verma et al., 2021). x is a batch of any shape: images, or the rows of a table.
 # Each sample's partner is a random number of places further round the batch, so never itself.
+# Each mix draws its own, so that it can be pasted alone.
 
 
 def gaussian(x: Tensor, sigma: float = 0.1) -> Tensor:

@@ -15,6 +15,7 @@ class Encoder(nn.Module):
     """A backbone, whose features are what we keep, and a head, whose output the loss sees.
 
     shape is that of one sample: (3, side, side) or (columns,). Values lie in 0 to 1.
+    width and depth size the mlp, and no other backbone.
     With classes, the head is a linear classifier, for the baselines that train end to end.
     """
 
@@ -28,6 +29,7 @@ class Encoder(nn.Module):
         classes: int | None = None,
     ) -> None:
         super().__init__()
+        # head lists widths: the backbone's features, the hidden layers, and the output.
         if arch == "small":
             self.backbone, head = small(), [256, 512, 128]
         elif arch == "preact18":

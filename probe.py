@@ -6,6 +6,7 @@
 Test labels choose nothing: no classifier here is given them.
 """
 
+import math
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -115,7 +116,8 @@ def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool = False)
     epochs, batch_size, lr = (100, 2048, 0.1) if large else (10, 512, 0.005)
     torch.manual_seed(0)
     head = nn.Linear(f.shape[1], r).to(f.device)
-    optimizer, schedule = sgd(head, epochs * -(-len(f) // batch_size), lr=lr, weight_decay=1e-5)
+    steps = epochs * math.ceil(len(f) / batch_size)
+    optimizer, schedule = sgd(head, steps, lr=lr, weight_decay=1e-5)
     for _ in range(epochs):
         for rows in torch.randperm(len(f)).to(f.device).split(batch_size):
             optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Self-supervised training with the zero-mean spectral loss (Zhou et al., 2024; Tables 1, 5).
+"""Self-supervised training with the zero-mean spectral loss (Tables 1, 4, 5, 8, 9, 12).
 
     python train_ssl.py                                 # the demo: minutes on a laptop
     torchrun train_ssl.py --dataset cifar10 --tau 0.5   # the paper's scale, for a GPU
@@ -28,7 +28,7 @@ from specl import diagnostics, infonce_loss, spectral_loss
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = flags.shared(__doc__)
     add = parser.add
-    add("--loss", "spectral", "Table 7's, or Eq. A.1's", choices=["spectral", "infonce"])
+    add("--loss", "spectral", "Table 7's or Eq. A.1's, with --tau", choices=["spectral", "infonce"])
     add("--tau", 0.5, "the zero-mean regularisation; 0 is the plain loss", type=NOT_NEGATIVE)
     add("--mu", 10.0, "the weight of the spectral loss's negative term", type=POSITIVE)
     add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)

@@ -41,7 +41,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--tau", 0.5, "the zero-mean regularisation; 0 is the plain loss", type=NOT_NEGATIVE)
     add("--mu", 10.0, "the weight of the spectral loss's negative term", type=POSITIVE)
     add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)
-    add("--domains", None, "data sets (default: those of demo, digits or domainnet)", nargs="+")
+    add(
+        "--domains",
+        None,
+        "two or more data sets (default: those of --dataset, here only demo, digits or domainnet)",
+        nargs="+",
+    )
     add("--source", None, "the domain whose labels are used (default: each in turn)")
     add(
         "--head",

@@ -4,13 +4,12 @@ python experiments/figures.py                                # the theory, into 
 python experiments/figures.py --runs runs/a runs/b --out .   # runs.png and class_cosines.png
 """
 
-import argparse
 import json
 import math
 import sys
 import textwrap
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,13 +18,15 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import test_specl as theory  # noqa: E402
+from plumbing import flags  # noqa: E402
+from plumbing.errors import Mistake, launch  # noqa: E402
 
 try:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 except ImportError:
-    sys.exit("figures: drawing needs matplotlib; install it with `pip install matplotlib`")
+    sys.exit("error: drawing needs matplotlib; install it with `pip install matplotlib`")
 
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7"]  # told apart by the colour-blind too
 
@@ -196,16 +197,12 @@ class Run(NamedTuple):
     cosines: Tensor | None
 
 
-def fail(message: str) -> NoReturn:
-    sys.exit(f"figures: {message}")
-
-
 def read_run(folder: Path, name: str) -> Run:
     log, result = folder / "log.jsonl", folder / "result.json"
     if not folder.is_dir():
-        fail(f"--runs: {folder} is not a folder; name the --out folder of a training run")
+        raise Mistake(f"--runs: {folder} is not a folder; name a training run's --out")
     if not log.exists() and not result.exists():
-        fail(f"--runs: {folder} has no log.jsonl; name the --out folder of a training run")
+        raise Mistake(f"--runs: {folder} has no log.jsonl; name a training run's --out")
     reading = log
     try:
         lines = log.read_text(encoding="utf-8").splitlines(keepends=True) if log.exists() else []
@@ -224,7 +221,7 @@ def read_run(folder: Path, name: str) -> Run:
         cosines = torch.tensor(found["class_cosines"]).view(len(classes), len(classes))
         return Run(name, curves, classes, cosines)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError):
-        fail(f"--runs: cannot read {reading} as a training run writes it; leave that run out")
+        raise Mistake(f"--runs: {reading} is not as a run writes it; leave it out") from None
 
 
 def draw_curves(runs: list[Run]) -> Figure:
@@ -275,7 +272,7 @@ def draw_runs(folders: list[Path]) -> dict[str, Figure]:
     if labelled := [run for run in runs if run.cosines is not None]:
         pictures["class_cosines"] = draw_cosines(labelled)
     if not pictures:
-        fail("--runs: there is nothing to draw yet; wait for the first epoch to end")
+        raise Mistake("--runs: there is nothing to draw yet; wait for the first epoch to end")
     for run in runs:
         if run.cosines is None:
             print(f"{run.name}: no cosines between class means in its result, so none are drawn")
@@ -283,9 +280,7 @@ def draw_runs(folders: list[Path]) -> dict[str, Figure]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = flags.Parser(__doc__)
     parser.add_argument(
         "--runs", nargs="+", type=Path, metavar="DIR", help="draw these runs, not the theory"
     )
@@ -300,14 +295,13 @@ def main(argv: list[str] | None = None) -> None:
         pictures = dict(
             simplex=draw_simplex(), reduction=draw_reduction(), transfer=draw_transfer()
         )
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        for name, fig in pictures.items():
-            fig.savefig(out / f"{name}.png", bbox_inches="tight", pil_kwargs={"optimize": True})
-            print(f"wrote {out / name}.png")
-    except OSError as error:
-        fail(f"--out: cannot write into {out} ({error.strerror}); name another folder")
+    if out.is_file():
+        raise Mistake(f"--out {out} is a file; name a folder")
+    out.mkdir(parents=True, exist_ok=True)
+    for name, fig in pictures.items():
+        fig.savefig(out / f"{name}.png", bbox_inches="tight", pil_kwargs={"optimize": True})
+        print(f"wrote {out / name}.png")
 
 
 if __name__ == "__main__":
-    main()
+    launch(main)

@@ -6,7 +6,8 @@
 
 Finished runs are skipped, interrupted ones continue, and tables share the runs that they have in
 common. Any other flag, such as --data-dir or --compile, goes to the scripts. Each run is one
-process; for several GPUs, put torchrun in place of python in the lines of --dry-run.
+process; for several GPUs, take the lines of --dry-run, and put `torchrun --nproc-per-node gpu`
+in place of python.
 """
 
 import importlib

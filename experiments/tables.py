@@ -75,7 +75,8 @@ def definition(name: str, laptop: bool) -> Table:
                 for dataset in datasets
                 for label, key in keys.items()
             }
-            return Table(f"train_{task}.py by μ, linear accuracy", by_tau(TAUS), columns)
+            probes = "linear and class-mean" if laptop else "linear"
+            return Table(f"train_{task}.py by μ, {probes} accuracy", by_tau(TAUS), columns)
         case "3" | "11":
             rows = {label: f"--loss {label.lower()}" for label in ("CE", "Focal", "GCE")}
             rows |= by_tau(TAUS if name == "3" else [*TAUS, 5, 10])

@@ -60,7 +60,7 @@ LIMIT = between(int, 2)
 def shared(doc: str | None) -> Parser:
     parser = Parser(doc)
     add = parser.add
-    recipe = " (default: the data set's recipe; {})".format
+    recipe = " (default: from RECIPES in data.py; {} for the demo)".format
     add(
         "--dataset",
         "demo",
@@ -72,13 +72,13 @@ def shared(doc: str | None) -> Parser:
     add(
         "--image-size",
         None,
-        "the side to which images are resized" + recipe("32; ImageNet, DomainNet 64"),
+        "the side to which images are resized" + recipe(32),
         type=between(int, 8, 4096),
     )
     add(
         "--arch",
         None,
-        "the backbone, with its head" + recipe("small for the demo, preact18 in the paper"),
+        "the backbone, with its head" + recipe("small"),
         choices=["small", "preact18", "resnet50", "mlp"],
     )
     add("--width", 256, "units in a layer of --arch mlp", type=between(int, 1))
@@ -87,13 +87,13 @@ def shared(doc: str | None) -> Parser:
     add(
         "--epochs",
         None,
-        "0 evaluates the untrained network" + recipe("10 for the demo, 200 in the paper"),
+        "0 evaluates the untrained network" + recipe(10),
         type=between(int, 0),
     )
     add(
         "--batch-size",
         None,
-        "samples a step, over all processes" + recipe("256 for the demo, 512 in the paper"),
+        "samples a step, over all processes" + recipe(256),
         type=between(int, 2),
     )
     add("--lr", 0.1, "SGD's learning rate, before cosine decay", type=POSITIVE)
@@ -153,6 +153,7 @@ def idle(args: Namespace) -> dict[str, str]:
         "temperature": ("loss", ["infonce"]),
         **dict.fromkeys(["tau", "output_bn", "sup_weight", "head"], ("loss", contrastive)),
         **dict.fromkeys(["width", "depth"], ("arch", ["mlp"])),
+        "flip": ("views", ["simsiam", "simsiam+dacl"]),
         "alpha": ("views", ["dacl", "dacl+", "simsiam+dacl"]),
         "rho": ("views", ["dacl+"]),
         "sigma": ("views", ["gaussian"]),

@@ -13,6 +13,7 @@ from PIL import Image
 pytest.importorskip("matplotlib")
 
 from experiments import figures  # noqa: E402
+from plumbing.errors import Mistake  # noqa: E402
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["cat", r"$\nonsense$", "café"]  # the second would stop mathtext
@@ -93,14 +94,14 @@ def test_an_untrained_run_has_cosines_and_no_curves(tmp_path):
 )
 def test_a_folder_that_cannot_be_drawn_is_named(tmp_path, file, text, message):
     (tmp_path / file).write_text(text)
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(Mistake, match=message):
         figures.main(["--runs", str(tmp_path), "--out", str(tmp_path / "out")])
     assert not (tmp_path / "out").exists()
 
 
 def test_an_out_that_is_a_file_is_refused(tmp_path):
     run = make_run(tmp_path / "run")
-    with pytest.raises(SystemExit, match="--out"):
+    with pytest.raises(Mistake, match="--out"):
         figures.main(["--runs", str(run), "--out", str(run / "log.jsonl")])
 
 

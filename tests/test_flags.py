@@ -88,6 +88,7 @@ def test_auto_takes_bf16_only_where_the_hardware_has_it(native, monkeypatch):
         ("train_ssl", "--temperature 0.1", "--loss spectral", "--loss infonce"),
         ("train_ssl", "--alpha 0.5", "--views simsiam", "--views dacl"),
         ("train_ssl", "--rho 0.5", "--views dacl", "--views dacl+"),
+        ("train_ssl", "--no-flip", "--views dacl", "--views simsiam+dacl"),
         ("train_sup", "--width 8", "--arch small", "--arch mlp"),
         ("train_noisy", "--tau 0.1", "--loss ce", "--loss infonce"),
     ],
@@ -95,7 +96,8 @@ def test_auto_takes_bf16_only_where_the_hardware_has_it(native, monkeypatch):
 def test_a_flag_without_effect_gets_a_warning(script, flag, cause, remedy, capsys):
     for other in cause, remedy:
         importlib.import_module(script).parse_args(f"{flag} {other}".split())
-    assert capsys.readouterr().err == f"warning: {flag.split()[0]} has no effect with {cause}\n"
+    name = flag.split()[0].replace("--no-", "--")
+    assert capsys.readouterr().err == f"warning: {name} has no effect with {cause}\n"
 
 
 def test_flips_are_off_if_any_domain_has_digits():
