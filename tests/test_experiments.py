@@ -88,3 +88,11 @@ def test_the_tables_in_the_docs_are_those_of_the_stored_results(monkeypatch):
     for command in commands:
         text = reproduce(f"{command} --report --runs docs/results").stdout
         assert text.split("\n\n")[1] in page
+
+
+def test_the_headline_figures_are_those_of_the_results_page():
+    headline, measured = (
+        set(re.findall(r"[\d.]+ ± [\d.]+", (ROOT / page).read_text()))
+        for page in ("README.md", "docs/results.md")
+    )
+    assert headline and headline <= measured
