@@ -1,6 +1,6 @@
 """Unsupervised domain adaptation by contrastive pre-training (Section 3.2, B.4; Tables 2, 10).
 
-    python train_uda.py                                     # the demo and a recoloured copy
+    python train_uda.py                                     # the demo's halves, one recoloured
     python train_uda.py --loss ce --source demo-original    # the source-only baseline
     torchrun train_uda.py --dataset digits --head linear    # the paper's scale, for a GPU
 

@@ -81,12 +81,17 @@ def definition(name: str, laptop: bool) -> Table:
             rows = {label: f"--loss {label.lower()}" for label in ("CE", "Focal", "GCE")}
             rows |= by_tau(TAUS if name == "3" else [*TAUS, 5, 10])
             start = f"train_noisy {LAPTOP_NOISY if laptop else ''}"
+            keys = {"": "last5_mean"}
+            if laptop:  # a baseline's accuracy is its own classifier's; kNN treats all rows alike
+                keys |= {" kNN": "knn", " class mean": "class_mean"}
             columns = {
-                f"{dataset} {noise}": (f"{start} --dataset {dataset} --noise {noise}", "last5_mean")
+                f"{dataset} {noise}{label}": (f"{start} --dataset {dataset} --noise {noise}", key)
                 for dataset in datasets[:2]
                 for noise in (0.2, 0.4, 0.6, 0.8)
+                for label, key in keys.items()
             }
-            return Table("symmetric label noise, accuracy over the last five epochs", rows, columns)
+            title = "symmetric label noise, accuracy over the last five epochs"
+            return Table(title + (", and two probes at the last" if laptop else ""), rows, columns)
         case "8":
             keys = {"top-1": "linear"} if laptop else {"top-1": "linear", "top-5": "linear_top5"}
             columns = {

@@ -115,7 +115,7 @@ def shared(doc: str | None) -> Parser:
         "auto is bf16 where the hardware has it, fp16 on older GPUs, and fp32 elsewhere",
         choices=["auto", "fp32", "bf16", "fp16"],
     )
-    add("--compile", False, "torch.compile: a slow start, then faster steps", action="store_true")
+    add("--compile", False, "torch.compile: a slow start; no gain on our CPU", action="store_true")
     return parser
 
 
