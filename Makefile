@@ -10,7 +10,7 @@ test: .venv/.to-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
@@ -21,6 +21,6 @@ $(BIN)/pip:
 	$(BIN)/pip install "torch>=2.11" "torchvision>=0.26" numpy
 	touch $@
 
-.venv/.to-test: .venv/.to-run
-	$(BIN)/pip install scipy matplotlib ruff mypy pytest hatchling
+.venv/.to-test: .venv/.to-run Makefile
+	$(BIN)/pip install scipy matplotlib ruff mypy pytest pytest-xdist hatchling
 	touch $@
