@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import pytest
@@ -16,5 +17,6 @@ def on_one_cpu_thread():
     gc.freeze()  # so that collections pass over torch's own objects
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: False)
-        patch.setattr(torch.backends.mps, "is_available", lambda: False)
+        # Cached like the original: torch unwraps it when the first optimiser is made.
+        patch.setattr(torch.backends.mps, "is_available", functools.cache(lambda: False))
         yield
