@@ -78,6 +78,13 @@ def finish(process):
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
 
+def call(*command):
+    """The output of any command, which must succeed."""
+    done = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def wait_for(path, process):
     while not Path(path).exists():
         assert process.poll() is None, process.communicate()

@@ -1,17 +1,10 @@
-import subprocess
 import sys
 import sysconfig
 import venv
 import zipfile
 from pathlib import Path
 
-from helpers import ENV, ROOT
-
-
-def call(*command):
-    done = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from helpers import ROOT, call
 
 
 def test_the_wheel_installs_one_name_and_trains_beside_the_users_own_modules():
