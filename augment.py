@@ -1,7 +1,8 @@
 """Views of a batch: SimSiam's for images (Appendix B.2), and DACL's for anything.
 
-A view takes a batch of floats in 0 to 1 and returns another, on the same device. Each sample
-draws its own parameters. (Given a batch, torchvision's transforms draw once for all of it.)
+A view takes a batch of floats in 0 to 1 and returns another, on the same device. Images must have
+three channels, so repeat a grey one. Each sample draws its own parameters. (Given a batch,
+torchvision's transforms draw once for all of it.)
 """
 
 import math
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 View = Callable[[Tensor], Tensor]
+VIEWS = ["simsiam", "gaussian", "dacl", "dacl+"]  # for one of your own: a name here, a line below
 
 
 def choose(

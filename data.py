@@ -14,11 +14,26 @@ from plumbing.dataset import Dataset, Listing, number_classes, union, with_class
 from plumbing.errors import Mistake
 
 # The defaults that a data set brings. Every flag overrides them.
+EVERY: dict[str, Any] = {
+    "lr": 0.1,  # B.2: SGD with momentum 0.9 and cosine decay, which are in model.sgd
+    "weight_decay": 5e-4,  # B.2
+    "warmup": 0.1,  # ours, as is the clip: without them, features collapse in the first steps
+    "clip": 1.0,
+    "views": "simsiam",  # B.2
+    "image_size": 32,  # B.1
+    "alpha": 0.9,  # this and the rest are for DACL's views and its mlp: see docs/dacl.md
+    "rho": 0.1,
+    "sigma": 0.1,
+    "width": 256,
+    "depth": 12,
+}
 RECIPES: dict[str, dict[str, Any]] = {
-    "demo": {"arch": "small", "image_size": 32, "batch_size": 256, "epochs": 10},
-    "small images": {"arch": "preact18", "image_size": 32, "batch_size": 512, "epochs": 200},
-    "large images": {"arch": "resnet50", "image_size": 64, "batch_size": 1536, "epochs": 200},
-    "table": {"arch": "mlp", "image_size": 32, "batch_size": 256, "epochs": 50},
+    # The paper's (B.2):
+    "small images": EVERY | dict(arch="preact18", batch_size=512, epochs=200),
+    "large images": EVERY | dict(arch="resnet50", batch_size=1536, epochs=200, image_size=64),
+    # Ours:
+    "demo": EVERY | dict(arch="small", batch_size=256, epochs=10),
+    "table": EVERY | dict(arch="mlp", batch_size=256, epochs=50, views="dacl"),
 }
 
 # To train_uda.py these names mean their domains. Elsewhere the last two mean their union.
@@ -58,8 +73,7 @@ def recipe(*names: str) -> dict[str, Any]:
         kind = "large images"
     else:
         kind = "table" if arrays.is_table(names[0]) else "small images"
-    flip = not any(name in DIGITS for name in names)
-    return {**RECIPES[kind], "flip": flip, "views": "dacl" if kind == "table" else "simsiam"}
+    return RECIPES[kind] | {"flip": not any(name in DIGITS for name in names)}
 
 
 def load(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:

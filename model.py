@@ -10,6 +10,8 @@ import torchvision
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
+ARCHS = ["small", "preact18", "resnet50", "mlp"]  # for your own: a name here, a branch in Encoder
+
 
 class Encoder(nn.Module):
     """A backbone, whose features are what we keep, and a head, whose output the loss sees.
@@ -39,7 +41,7 @@ class Encoder(nn.Module):
         elif arch == "mlp":
             self.backbone, head = mlp(math.prod(shape), width, depth), [width, width, width, 128]
         else:
-            raise ValueError(f"arch must be small, preact18, resnet50 or mlp, not {arch!r}")
+            raise ValueError(f"arch must be one of {', '.join(ARCHS)}, not {arch!r}")
         self.head = nn.Linear(head[0], classes) if classes else projection(head, output_bn)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,7 +67,9 @@ class Centre(nn.Module):
     """Takes pixels in 0 to 1 to about zero mean and unit variance, whatever the data set."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return (images.contiguous(memory_format=torch.channels_last) - 0.5) / 0.25
+        # Channels-last is faster, but on MPS it spoils BatchNorm's gradient before torch 2.14.
+        layout = torch.channels_last if images.is_cuda or images.is_cpu else torch.contiguous_format
+        return (images.contiguous(memory_format=layout) - 0.5) / 0.25
 
 
 def conv3x3(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:

@@ -3,27 +3,26 @@
     python probe.py --checkpoint runs/ssl-demo
     python probe.py --checkpoint runs/ssl-demo --dataset photos/ --export photos.npz
 
-Test labels choose nothing: no classifier here is given them.
+The classifiers themselves are in classifiers.py.
 """
 
-import math
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import data
-from model import Encoder, sgd
+from classifiers import ETA, accuracy, class_means, knn, linear, ridge, scheduled  # noqa: F401
+from model import ARCHS, Encoder
 from plumbing import checkpoints, devices, export, flags
 from plumbing.dataset import Dataset, Split, checksum, floats, union
 from plumbing.errors import Mistake, is_main, launch, say, warn
 from plumbing.progress import summary
 
 BASELINES = ("ce", "focal", "gce")  # with these losses, the model's head is the classifier
-ETA = 0.01  # the eta of Eq. 3.4
 
 
 @torch.no_grad()
@@ -45,86 +44,6 @@ def project(model: Encoder, features: Tensor) -> Tensor:
     z = torch.cat([model.eval().head(f) for f in features.split(4096)])
     model.train(training)
     return z
-
-
-def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
-    """The percentage of rows in which the label has one of the top scores."""
-    hits = (scores.topk(top).indices.cpu() == labels[:, None]).sum().item()
-    return round(100 * hits / len(labels), 2)
-
-
-# Each classifier is fitted to (f, y), with r classes, and returns class scores for f_test.
-
-
-def linear(f: Tensor, y: Tensor, f_test: Tensor, r: int) -> Tensor:
-    """Softmax regression on standardised features, with no learning rate to tune.
-
-    The L2 weight is the one that best predicts a held-out fifth of the training labels.
-    """
-    mean, std = f.mean(dim=0), f.std(dim=0, correction=0)
-    std = torch.where(std > 1e-6 * f.abs().max(), std, torch.inf)  # a constant feature becomes 0
-    f, f_test = (F.pad((x - mean) / std, (0, 1), value=1) for x in (f, f_test))  # 1: the bias
-
-    def fit(f: Tensor, y: Tensor, l2: float, start: Tensor) -> Tensor:
-        w = start.cpu().clone().requires_grad_()  # L-BFGS's many tiny steps would stall a GPU
-        optimizer = torch.optim.LBFGS([w], max_iter=100, line_search_fn="strong_wolfe")
-
-        def objective() -> Tensor:
-            optimizer.zero_grad()
-            loss = F.cross_entropy(f @ w.to(f.device), y).cpu() + l2 * w.square().sum()
-            loss.backward()
-            return loss
-
-        optimizer.step(objective)
-        return w.detach().to(f.device)
-
-    order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0))
-    held, kept = order.to(f.device).tensor_split([max(len(f) // 5, 1)])
-    w, trials = f.new_zeros(f.shape[1], r), []
-    for l2 in 1e-1, 1e-2, 1e-3, 1e-4, 1e-5:  # each fit starts from the one before
-        w = fit(f[kept], y[kept], l2, w)
-        trials.append((F.cross_entropy(f[held] @ w, y[held]).item(), l2, w))
-    _, l2, w = min(trials, key=lambda trial: trial[0])
-    return f_test @ fit(f, y, l2, w)
-
-
-def knn(f: Tensor, y: Tensor, f_test: Tensor, r: int) -> Tensor:
-    """The 200 nearest training samples vote, each with weight exp(cosine / 0.1)."""
-    f, votes = F.normalize(f, dim=1), []
-    for queries in F.normalize(f_test, dim=1).split(256):
-        cosine, nearest = (queries @ f.T).topk(min(200, len(f)))
-        votes.append(f.new_zeros(len(queries), r).scatter_add(1, y[nearest], (cosine / 0.1).exp()))
-    return torch.cat(votes)
-
-
-def class_means(z: Tensor, y: Tensor, r: int) -> Tensor:
-    """The h_c of B.6, r x d: each class's mean unit vector."""
-    sums = z.new_zeros(r, z.shape[1]).index_add(0, y, F.normalize(z, dim=1))
-    return sums / y.bincount(minlength=r).clamp(min=1)[:, None]
-
-
-def ridge(f: Tensor, y: Tensor, f_test: Tensor, r: int, eta: float = ETA) -> Tensor:
-    """The head of Eq. 3.4, in closed form, on the features as they are."""
-    f, f_test = f.cpu().double(), f_test.cpu().double()
-    targets = F.one_hot(y.cpu(), r).double() - 1 / r
-    penalty = eta * len(f) * torch.eye(f.shape[1], dtype=f.dtype)  # eta stands inside the sum
-    return f_test @ torch.linalg.solve(f.T @ f + penalty, f.T @ targets)
-
-
-def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool = False) -> Tensor:
-    """A softmax head trained by SGD on B.4's schedule: that for DomainNet, or that for digits."""
-    epochs, batch_size, lr = (100, 2048, 0.1) if large else (10, 512, 0.005)
-    torch.manual_seed(0)
-    head = nn.Linear(f.shape[1], r).to(f.device)
-    steps = epochs * math.ceil(len(f) / batch_size)
-    optimizer, schedule = sgd(head, steps, lr=lr, weight_decay=1e-5)
-    for _ in range(epochs):
-        for rows in torch.randperm(len(f)).to(f.device).split(batch_size):
-            optimizer.zero_grad()
-            F.cross_entropy(head(f[rows]), y[rows]).backward()
-            optimizer.step()
-            schedule.step()
-    return head(f_test).detach()
 
 
 def evaluate(model: Encoder, dataset: Dataset, own_head: bool = False) -> dict[str, Any]:
@@ -193,9 +112,15 @@ def transfer(model: Encoder, domains: dict[str, Dataset], args: Namespace) -> di
     return {"domains": list(domains), "pairs": pairs, "average": average}
 
 
+def settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A run's flags. One that is newer than the run has its default, which is what the run did."""
+    defaults = vars(flags.training(None, ARCHS, []).parse_args([])) | data.EVERY
+    return defaults | {"domains": None, "noise": None} | checkpoint["args"]
+
+
 def restore(checkpoint: dict[str, Any]) -> Encoder:
     """The trained model of a checkpoint, in eval mode on the CPU."""
-    args = checkpoint["args"]
+    args = settings(checkpoint)
     model = Encoder(
         args["arch"],
         checkpoint["shape"],
@@ -210,7 +135,7 @@ def restore(checkpoint: dict[str, Any]) -> Encoder:
 
 def is_own(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> bool:
     """Whether this is the run's data, under its old name or moved."""
-    if args.script == "train_noisy" and dataset.classes:
+    if getattr(args, "noise", None) and dataset.classes:
         dataset, _ = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
     same_name = args.dataset == checkpoint["args"]["dataset"]
     return same_name or checksum(dataset) == checkpoint["checksum"]
@@ -234,48 +159,61 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return parser.parse_args(argv)
 
 
-def main() -> None:
-    given = parse_args()
+def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
+    """The data to fit on, and whether the model's own head classifies it.
+
+    The run's own data gets the noise that the run added, so that no clean label leaks in.
+    """
+    dataset = data.load(data.locate(args.dataset), args, checkpoint["ranges"])
+    if dataset.shape != checkpoint["shape"]:
+        kind = "images" if checkpoint["ranges"] is None else "a table"
+        raise Mistake(f"this checkpoint was trained on {kind}, so --dataset must be that too")
+    if args.domains or not is_own(dataset, checkpoint, args):
+        if args.noise:
+            say("this is not the run's data, so its labels get no noise")
+        return dataset, False
+    if args.noise:
+        dataset, rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
+        which = "noisy labels" if args.limit == checkpoint["args"]["limit"] else "noise, drawn anew"
+        say(f"fitting on this run's {which}: it changed {rate:.1%} of the training labels")
+    check_unchanged(dataset, checkpoint, args)
+    own_head = args.loss in BASELINES and dataset.classes == checkpoint["classes"]
+    if own_head:
+        say("linear is the run's own classifier")
+    return dataset, own_head
+
+
+def load_domains(checkpoint: dict[str, Any], args: Namespace) -> dict[str, Dataset]:
+    located = Namespace(**vars(args) | {"domains": [data.locate(name) for name in args.domains]})
+    domains = data.load_domains(located, checkpoint["ranges"])
+    seen = domains[args.source] if args.loss in BASELINES else union(list(domains.values()))
+    check_unchanged(seen, checkpoint, args)
+    return domains
+
+
+def main(argv: list[str] | None = None) -> dict[str, Any]:
+    given = parse_args(argv)
+    device = devices.choose(given.device)
     if not is_main():  # under torchrun, one process is enough
-        return
+        return {}
     if given.export:
         export.check(Path(given.export))
     checkpoint = checkpoints.read(Path(given.checkpoint))
-    trained = checkpoint["args"]
-    args = Namespace(**trained | {k: v for k, v in vars(given).items() if v is not None})
-    args.out = None
-    device = devices.choose(args.device)
+    changes = {key: value for key, value in vars(given).items() if value is not None}
+    args = Namespace(**settings(checkpoint) | changes | {"out": None})
     model = restore(checkpoint)
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
     if len(checkpoint["log"]) < args.epochs:
         say(f"this run is unfinished: epoch {len(checkpoint['log'])} of {args.epochs}")
     if args.limit and not given.limit:
         say(f"taking at most {args.limit:,} training samples, as the run did; --limit changes that")
 
-    features = []
-    if args.script == "train_uda" and given.dataset is None:
-        args.domains = [data.locate(name) for name in args.domains]
-        domains = data.load_domains(args, checkpoint["ranges"])
+    scores, features = {}, []
+    if args.domains and not given.dataset:
+        domains = load_domains(checkpoint, args)
         dataset, scores = union(list(domains.values())), transfer(model, domains, args)
-        check_unchanged(domains[args.source] if args.loss == "ce" else dataset, checkpoint, args)
     else:
-        dataset = data.load(data.locate(args.dataset), args, checkpoint["ranges"])
-        if dataset.shape != checkpoint["shape"]:
-            kind = "images" if checkpoint["ranges"] is None else "a table"
-            raise Mistake(f"this checkpoint was trained on {kind}, so --dataset must be that too")
-        own_data = args.script != "train_uda" and is_own(dataset, checkpoint, args)
-        if own_data and args.script == "train_noisy":
-            dataset, rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
-            which = "noisy labels" if args.limit == trained["limit"] else "noise, drawn anew"
-            say(f"fitting on this run's {which}: {rate:.1%} of the labels are wrong")
-        elif args.script == "train_noisy":
-            say("this is not the run's data, so its labels get no noise")
-        if own_data:
-            check_unchanged(dataset, checkpoint, args)
-        own_head = own_data and args.loss in BASELINES and dataset.classes == checkpoint["classes"]
-        if own_head:
-            say("linear is the run's own classifier")
-        scores = {}
+        dataset, own_head = load(checkpoint, args)
         if dataset.testable:
             features = f, f_test = [embed(model, dataset.train), embed(model, dataset.test)]
             scores = score(model, dataset, f, f_test, own_head)
@@ -285,6 +223,7 @@ def main() -> None:
     if given.export:
         features = features or [embed(model, dataset.train), embed(model, dataset.test)]
         export.write(Path(given.export), dataset, *features)
+    return scores
 
 
 if __name__ == "__main__":

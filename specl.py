@@ -18,6 +18,7 @@ def spectral_loss(
 
     Row i of z1 and of z2 (both N x d) embeds two views of sample i. tau = 0 is the plain
     spectral loss. This tau is that of the paper's tables: the theorems' tau is mu * tau.
+    It adds the constant mu * tau**2, so losses at different tau cannot be compared.
     """
     if z1.ndim != 2 or z1.shape != z2.shape or len(z1) == 0:
         raise ValueError(f"z1 and z2 must both be N x d, not {z1.shape} and {z2.shape}")

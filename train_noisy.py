@@ -5,24 +5,28 @@
     torchrun train_noisy.py --dataset cifar10 --noise 0.8 --tau 0.1     # for a GPU
 
 Whatever is fitted, the final classifier too, sees only the noisy labels.
-The same command continues an interrupted run.
+The learning rate, the batch size and the paper's other numbers are in RECIPES in data.py.
+The same command continues an interrupted run. After an edit to the code, add --overwrite.
 """
 
 import math
 import statistics
 from argparse import Namespace
 from functools import partial
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 import augment
 import data
 import probe
-from model import Encoder, sgd
+from model import ARCHS, Encoder, sgd
 from plumbing import devices, flags, runs
-from plumbing.batches import batches, count_steps
+from plumbing.batches import batches, fit_batch_size
 from plumbing.devices import gather
 from plumbing.errors import is_main, launch
 from plumbing.flags import FRACTION, NOT_NEGATIVE, POSITIVE
@@ -30,7 +34,7 @@ from specl import diagnostics, focal_loss, gce_loss, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = flags.shared(__doc__)
+    parser = flags.training(__doc__, ARCHS, augment.VIEWS)
     add = parser.add
     add(
         "--loss",
@@ -39,7 +43,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         choices=["spectral", "infonce", "ce", "focal", "gce"],
     )
     add("--tau", 0.5, "the zero-mean regularisation; 0 is the plain loss", type=NOT_NEGATIVE)
-    add("--mu", 10.0, "the weight of the spectral loss's negative term", type=POSITIVE)
+    add("--mu", 10.0, "the weight of the spectral loss's negative term (B.2)", type=POSITIVE)
     add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)
     add("--noise", 0.4, "the probability that a training label is wrong", type=FRACTION)
     add(
@@ -52,10 +56,11 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args = parser.parse_args(argv)
 
     args.dataset = data.locate(args.dataset)
-    return flags.settle("train_noisy", parser, args, data.recipe(args.dataset))
+    return flags.resolve("train_noisy", parser, args, data.recipe(args.dataset))
 
 
 def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor:
+    """For a loss of your own, add a branch here and its name to the choices of --loss above."""
     logits, targets = torch.cat([z1, z2]), labels.repeat(2)  # a baseline classifies both views
     if args.loss == "ce":
         return F.cross_entropy(logits.float(), targets)
@@ -63,58 +68,84 @@ def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor
         return focal_loss(logits, targets)
     if args.loss == "gce":
         return gce_loss(logits, targets)
-    if args.loss == "infonce":
+    if args.loss == "spectral":
+        contrast = partial(spectral_loss, tau=args.tau, mu=args.mu)
+    elif args.loss == "infonce":
         contrast = partial(infonce_loss, tau=args.tau, temperature=args.temperature)
     else:
-        contrast = partial(spectral_loss, tau=args.tau, mu=args.mu)
+        raise NotImplementedError(f"criterion has no branch for --loss {args.loss}")
     return contrast(z1, z2) + args.sup_weight * contrast(z1, z2, labels)  # B.5
 
 
-def main() -> None:
-    args = parse_args()
-    device = devices.start(args)
+def main(argv: list[str] | None = None) -> dict[str, Any]:
+    args = parse_args(argv)
+    device = devices.choose(args.device)
+    # torchrun starts this script once for each GPU. A second call of main finds them joined.
+    if devices.processes() > 1 and not dist.is_initialized():
+        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        dist.init_process_group(backend, timeout=devices.PATIENCE, device_id=gpu)
 
     dataset = data.load(args.dataset, args)
     dataset, noise_rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
     train, labels = dataset.train.to(device), dataset.train.labels.to(device)
-    steps = count_steps(train, args)
-    (view,) = augment.choose(args.views, args.flip)  # the recipe's: SimSiam, or DACL for a table
-    view = devices.compiled(view, args)
+    args.batch_size = fit_batch_size(train, args)  # of all processes together
+    steps = args.epochs * (len(train) // args.batch_size)
+    (view,) = augment.choose(args.views, args.flip, args.alpha, args.rho, args.sigma)
 
     torch.manual_seed(args.seed)
     baseline = args.loss in probe.BASELINES  # then the head is a classifier
     classes = len(dataset.classes) if baseline else None
     model = Encoder(args.arch, dataset.shape, args.width, args.depth, args.output_bn, classes)
-    encode, scaler = devices.accelerate(model, device, args)  # DDP and mixed precision
+    model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
+    network: Any = model  # the same weights, wrapped for training
+    if dist.is_initialized():
+        if device.type == "cuda":  # BatchNorm over all GPUs' samples; the CPU has no such layer
+            network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
+        network = DistributedDataParallel(network)  # averages the processes' gradients
+        # Copying BatchNorm's buffers between two views would spoil the first one's backward pass.
+        network.broadcast_buffers = network.forward_sync_buffers = False  # old and new name
+    if args.compile:
+        network, view = torch.compile(network), torch.compile(view)
+    dtype = devices.DTYPES[devices.precision(args.precision, device)]
+    mixed = dtype != torch.float32  # without autocast's cache, the views' gradients add in float32
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     optimizer, schedule = sgd(model, steps, args.lr, args.weight_decay, args.warmup)
-    run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler)  # or resumes
 
-    for epoch in range(run.epoch, args.epochs):
-        for x, rows in batches(train, epoch, args):
-            view1, view2 = view(x), view(x)  # a positive pair
-            z1, z2 = gather(encode(view1)), gather(encode(view2))  # from every process
-            loss = criterion(z1, z2, gather(labels[rows]), args)
+    run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler, leave=False)
+    if run.result:  # it was finished before; an interrupted run continues at run.epoch
+        return run.result
+    with run:
+        for epoch in range(run.epoch, args.epochs):
+            for x, rows in batches(train, epoch, args):  # this process's share of a batch
+                view1, view2 = view(x), view(x)  # a positive pair
+                with torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False):
+                    z1, z2 = network(view1), network(view2)
+                # The loss compares every pair in the batch. Without the other processes'
+                # rows, each GPU added would leave fewer negatives, and so change the loss.
+                z1, z2 = gather(z1), gather(z2)
+                loss = criterion(z1, z2, gather(labels[rows]), args)
 
-            optimizer.zero_grad()
-            scaler.scale(loss).backward()  # the scaler does nothing unless this is fp16
-            scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
-            scaler.step(optimizer)
-            scaler.update()
-            schedule.step()
-            runs.record(run, loss, **({} if baseline else diagnostics(z1, z2)))
+                optimizer.zero_grad()
+                scaler.scale(loss).backward()  # keeps fp16's gradients from rounding to 0
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
+                scaler.step(optimizer)
+                scaler.update()
+                schedule.step()
+                runs.record(run, loss, **({} if baseline else diagnostics(z1, z2)))
 
-        # Table 11 averages the last five epochs. The very last is evaluated below.
-        if is_main() and dataset.testable and args.epochs - 5 <= epoch < args.epochs - 1:
-            runs.end_epoch(run, linear=probe.evaluate(model, dataset, baseline)["linear"])
-        else:
-            runs.end_epoch(run)
+            # Table 11 averages the last five epochs. The very last is evaluated below.
+            if is_main() and dataset.testable and args.epochs - 5 <= epoch < args.epochs - 1:
+                runs.end_epoch(run, linear=probe.evaluate(model, dataset, baseline)["linear"])
+            else:
+                runs.end_epoch(run)
 
-    if is_main():
+        if not is_main():  # the first process alone evaluates
+            return {}
         scores = probe.evaluate(model, dataset, baseline)
         if last5 := [entry["linear"] for entry in [*run.log, scores] if "linear" in entry]:
             scores |= {"last5_mean": statistics.mean(last5), "last5_std": statistics.pstdev(last5)}
-        runs.finish(run, scores | {"noise_rate": noise_rate})
+        return runs.finish(run, scores | {"noise_rate": noise_rate})
 
 
 if __name__ == "__main__":

@@ -4,21 +4,25 @@
     torchrun train_sup.py --dataset cifar10 --tau 0.5   # the paper's scale, for a GPU
 
 All samples of a class are positives of one another.
-The same command continues an interrupted run.
+The learning rate, the batch size and the paper's other numbers are in RECIPES in data.py.
+The same command continues an interrupted run. After an edit to the code, add --overwrite.
 """
 
 import math
 from argparse import Namespace
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 import augment
 import data
 import probe
-from model import Encoder, sgd
+from model import ARCHS, Encoder, sgd
 from plumbing import devices, flags, runs
-from plumbing.batches import batches, count_steps
+from plumbing.batches import batches, fit_batch_size
 from plumbing.devices import gather
 from plumbing.errors import is_main, launch
 from plumbing.flags import NOT_NEGATIVE, POSITIVE
@@ -26,58 +30,85 @@ from specl import diagnostics, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = flags.shared(__doc__)
+    parser = flags.training(__doc__, ARCHS, augment.VIEWS)
     add = parser.add
     add("--loss", "spectral", "Table 7's or Eq. A.1's, with --tau", choices=["spectral", "infonce"])
     add("--tau", 0.5, "the zero-mean regularisation; 0 is the plain loss", type=NOT_NEGATIVE)
-    add("--mu", 10.0, "the weight of the spectral loss's negative term", type=POSITIVE)
+    add("--mu", 10.0, "the weight of the spectral loss's negative term (B.2)", type=POSITIVE)
     add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)
     args = parser.parse_args(argv)
 
     args.dataset = data.locate(args.dataset)
-    return flags.settle("train_sup", parser, args, data.recipe(args.dataset))
+    return flags.resolve("train_sup", parser, args, data.recipe(args.dataset))
 
 
 def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor:
+    """For a loss of your own, add a branch here and its name to the choices of --loss above."""
+    if args.loss == "spectral":
+        return spectral_loss(z1, z2, labels, tau=args.tau, mu=args.mu)  # Eq. 3.8
     if args.loss == "infonce":
         return infonce_loss(z1, z2, labels, tau=args.tau, temperature=args.temperature)  # Eq. A.1
-    return spectral_loss(z1, z2, labels, tau=args.tau, mu=args.mu)  # Eq. 3.8
+    raise NotImplementedError(f"criterion has no branch for --loss {args.loss}")
 
 
-def main() -> None:
-    args = parse_args()
-    device = devices.start(args)
+def main(argv: list[str] | None = None) -> dict[str, Any]:
+    args = parse_args(argv)
+    device = devices.choose(args.device)
+    # torchrun starts this script once for each GPU. A second call of main finds them joined.
+    if devices.processes() > 1 and not dist.is_initialized():
+        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        dist.init_process_group(backend, timeout=devices.PATIENCE, device_id=gpu)
 
     dataset = data.load(args.dataset, args)
     train, labels = dataset.train.to(device), dataset.train.labels.to(device)
-    steps = count_steps(train, args)
-    (view,) = augment.choose(args.views, args.flip)  # the recipe's: SimSiam, or DACL for a table
-    view = devices.compiled(view, args)
+    args.batch_size = fit_batch_size(train, args)  # of all processes together
+    steps = args.epochs * (len(train) // args.batch_size)
+    (view,) = augment.choose(args.views, args.flip, args.alpha, args.rho, args.sigma)
 
     torch.manual_seed(args.seed)
     model = Encoder(args.arch, dataset.shape, args.width, args.depth, args.output_bn)
-    encode, scaler = devices.accelerate(model, device, args)  # DDP and mixed precision
+    model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
+    network: Any = model  # the same weights, wrapped for training
+    if dist.is_initialized():
+        if device.type == "cuda":  # BatchNorm over all GPUs' samples; the CPU has no such layer
+            network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
+        network = DistributedDataParallel(network)  # averages the processes' gradients
+        # Copying BatchNorm's buffers between two views would spoil the first one's backward pass.
+        network.broadcast_buffers = network.forward_sync_buffers = False  # old and new name
+    if args.compile:
+        network, view = torch.compile(network), torch.compile(view)
+    dtype = devices.DTYPES[devices.precision(args.precision, device)]
+    mixed = dtype != torch.float32  # without autocast's cache, the views' gradients add in float32
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     optimizer, schedule = sgd(model, steps, args.lr, args.weight_decay, args.warmup)
-    run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler)  # or resumes
 
-    for epoch in range(run.epoch, args.epochs):
-        for x, rows in batches(train, epoch, args):
-            view1, view2 = view(x), view(x)  # a positive pair
-            z1, z2 = gather(encode(view1)), gather(encode(view2))  # from every process
-            loss = criterion(z1, z2, gather(labels[rows]), args)
+    run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler, leave=False)
+    if run.result:  # it was finished before; an interrupted run continues at run.epoch
+        return run.result
+    with run:
+        for epoch in range(run.epoch, args.epochs):
+            for x, rows in batches(train, epoch, args):  # this process's share of a batch
+                view1, view2 = view(x), view(x)  # a positive pair
+                with torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False):
+                    z1, z2 = network(view1), network(view2)
+                # The loss compares every pair in the batch. Without the other processes'
+                # rows, each GPU added would leave fewer negatives, and so change the loss.
+                z1, z2 = gather(z1), gather(z2)
+                loss = criterion(z1, z2, gather(labels[rows]), args)
 
-            optimizer.zero_grad()
-            scaler.scale(loss).backward()  # the scaler does nothing unless this is fp16
-            scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
-            scaler.step(optimizer)
-            scaler.update()
-            schedule.step()
-            runs.record(run, loss, **diagnostics(z1, z2))
-        runs.end_epoch(run)
+                optimizer.zero_grad()
+                scaler.scale(loss).backward()  # keeps fp16's gradients from rounding to 0
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
+                scaler.step(optimizer)
+                scaler.update()
+                schedule.step()
+                runs.record(run, loss, **diagnostics(z1, z2))
+            runs.end_epoch(run)
 
-    if is_main():
-        runs.finish(run, probe.evaluate(model, dataset))
+        if not is_main():  # the first process alone evaluates
+            return {}
+        return runs.finish(run, probe.evaluate(model, dataset))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
@@ -39,13 +40,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     for name, kind in FILTERS.items():
         add(f"--{name}", None, f"only cells with this {name} (default: all)", nargs="+", type=kind)
     add("--seed", [0, 1, 2], "the seeds to average over", nargs="+", type=flags.between(int, 0))
-    add("--runs", "runs", "the folder that holds the runs")
+    add("--runs", "runs", "the folder that holds the runs; for --report also docs/results.jsonl")
     add("--dry-run", False, "print the commands of unfinished runs", action="store_true")
     add("--report", False, "print the table as far as it is run", action="store_true")
     args, extra = parser.parse_known_args(argv)
     args.extra = extra
     if any(flag.partition("=")[0] == "--out" for flag in args.extra):
         raise Mistake("each run needs a folder of its own: use --runs, not --out")
+    if Path(args.runs).is_file() and not args.report:
+        raise Mistake(f"--runs {args.runs} is a file: add --report, or name a folder")
     return args
 
 
@@ -82,11 +85,23 @@ def wanted(words: list[str], args: Namespace) -> bool:
     )
 
 
-def score(command: list[str], key: str) -> float | None:
-    file = Path(command[-1], "result.json")
-    if not file.exists():
-        return None
-    result = json.loads(file.read_bytes())
+def results(runs: Path) -> dict[str, dict[str, Any]]:
+    """Each finished run by name: from a folder of runs, or from a file with a line a run."""
+    file = runs if runs.is_file() else Path(f"{runs}.jsonl")
+    try:
+        if file.is_file() and not runs.is_dir():
+            lines = filter(bytes.strip, file.read_bytes().splitlines())
+            return {result["run"]: result for result in map(json.loads, lines)}
+        found = {}
+        for file in runs.glob("*/result.json"):
+            found[file.parent.name] = json.loads(file.read_bytes())
+        return found
+    except (ValueError, KeyError, TypeError) as error:
+        raise Mistake(f"--runs: {file} is not as specl writes it ({error})") from error
+
+
+def score(command: list[str], key: str, found: dict[str, dict[str, Any]]) -> float | None:
+    result = found.get(Path(command[-1]).name, {})
     return result.get("pairs", result).get(key)
 
 
@@ -103,6 +118,7 @@ def markdown(grid: Table, cells: Cells, args: Namespace) -> str:
     printed = json.loads((ROOT / "experiments" / "paper.json").read_bytes())
     paper = printed.get(args.table, {}) if args.scale == "paper" else {}
     rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
+    found = results(Path(args.runs))
     every = [*grid.columns, "average"]
     columns += ["average"] if grid.average else []
 
@@ -112,7 +128,7 @@ def markdown(grid: Table, cells: Cells, args: Namespace) -> str:
     lines += ["| | " + " | ".join(columns) + " |", "|---" * (len(columns) + 1) + "|"]
     for row in rows:
         scores = {
-            column: [score(command, grid.columns[column][1]) for command in cells[row, column]]
+            column: [score(run, grid.columns[column][1], found) for run in cells[row, column]]
             for column in columns
             if (row, column) in cells
         }
@@ -132,18 +148,18 @@ def markdown(grid: Table, cells: Cells, args: Namespace) -> str:
     )
 
 
-def main() -> None:
-    args = parse_args()
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
     grid = table(args.table, laptop=args.scale == "laptop")
     cells = plan(grid, args)
     by_seed = zip(*cells.values(), strict=True)  # a whole table first, and then its other seeds
     commands = {command[-1]: command for seed in by_seed for command in seed}
-    for out, (script, *argv) in commands.items():
+    for out, (script, *words) in commands.items():
         if args.report or Path(out, "result.json").exists():
             continue
-        argv = [os.path.relpath(ROOT / f"{script}.py"), *argv]
-        print(shlex.join(["python", *argv]), file=sys.stdout if args.dry_run else sys.stderr)
-        if not args.dry_run and subprocess.call([sys.executable, *argv], stdout=sys.stderr):
+        words = [os.path.relpath(ROOT / f"{script}.py"), *words]
+        print(shlex.join(["python", *words]), file=sys.stdout if args.dry_run else sys.stderr)
+        if not args.dry_run and subprocess.call([sys.executable, *words], stdout=sys.stderr):
             print(f"warning: {out} failed, which leaves a gap", file=sys.stderr)
     if not args.dry_run:
         print(markdown(grid, cells, args))

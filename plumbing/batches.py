@@ -12,22 +12,28 @@ from plumbing.devices import processes, rank
 from plumbing.errors import Mistake, warn
 
 
-def count_steps(train: Split, args: Namespace) -> int:
-    """The steps of the whole run. A default batch size first shrinks to fit small data."""
-    n, share = len(train), processes()
+def fit_batch_size(train: Split, args: Namespace) -> int:
+    """--batch-size, checked. A default one shrinks to fit small data."""
+    n, share, size = len(train), processes(), args.batch_size
     if n < 2 * share:
         raise Mistake(f"--dataset has {n} training samples, but each process needs 2 at least")
-    if args.batch_size > n:
+    if size > n:
         if args.batch_size_given:
-            raise Mistake(f"--batch-size {args.batch_size} exceeds the {n} samples: lower it")
-        args.batch_size = n - n % share
-        warn(f"there are only {n} training samples, so the batch size is {args.batch_size}")
-    if args.batch_size % share or args.batch_size < 2 * share:
+            raise Mistake(f"--batch-size {size} exceeds the {n} samples: lower it")
+        size = n - n % share
+        warn(f"there are only {n} training samples, so the batch size is {size}")
+    if size % share or size < 2 * share:
         raise Mistake(
-            f"--batch-size {args.batch_size} must divide among {share} processes, at least 2 to"
-            f" each: try {max(args.batch_size // share, 2) * share}"
+            f"--batch-size {size} must divide among {share} processes, at least 2 to each:"
+            f" try {max(size // share, 2) * share}"
         )
-    return args.epochs * (n // args.batch_size)
+    return size
+
+
+def count_steps(train: Split, args: Namespace) -> int:
+    """The steps of the whole run. Kept for copies of 0.1.0's scripts; it changes args."""
+    args.batch_size = fit_batch_size(train, args)
+    return args.epochs * (len(train) // args.batch_size)
 
 
 def batches(train: Split, epoch: int, args: Namespace) -> Iterator[tuple[Tensor, Tensor]]:

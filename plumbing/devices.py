@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,6 +15,9 @@ from torch import Tensor, nn
 from plumbing.errors import Mistake
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Decoding or evaluating on one process may keep the rest waiting for long. A process that dies
+# does not: torchrun ends the job.
+PATIENCE = timedelta(hours=6)
 
 
 def rank() -> int:
@@ -53,16 +55,11 @@ def choose(name: str) -> torch.device:
 
 
 def start(args: Namespace) -> torch.device:
-    """Choose the device, and join the other processes."""
+    """Choose the device, and join the other processes. Kept for copies of 0.1.0's scripts."""
     device = choose(args.device)
     if processes() > 1:
-        # Decoding or evaluating on one process may keep the rest waiting for long. A process
-        # that dies does not: torchrun ends the job.
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            timeout=timedelta(hours=6),
-            device_id=device if device.type == "cuda" else None,
-        )
+        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        dist.init_process_group(backend, timeout=PATIENCE, device_id=gpu)
     return device
 
 
@@ -75,6 +72,11 @@ def precision(asked: str, device: torch.device) -> str:
     if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16"):
         return "bf16"
     return "fp32"
+
+
+def layout(device: torch.device) -> torch.memory_format:
+    """Channels-last is faster, but on MPS it spoils BatchNorm's gradient before torch 2.14."""
+    return torch.channels_last if device.type in ("cuda", "cpu") else torch.contiguous_format
 
 
 def hardware(device: torch.device) -> str:
@@ -95,25 +97,16 @@ def keep_freed_memory() -> None:
 def accelerate(
     model: nn.Module, device: torch.device, args: Namespace
 ) -> tuple[Callable[[Tensor], Tensor], torch.amp.GradScaler]:
-    """The model's forward pass with DDP, mixed precision and --compile, and a gradient scaler.
-
-    The model moves to the device and stays a plain module. The scaler acts only under fp16.
-    """
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if device.type == "cpu":
-        keep_freed_memory()
+    """The forward pass and the scaler that each main builds. Kept for copies of 0.1.0's scripts."""
+    model.to(device, memory_format=layout(device))  # type: ignore[call-overload]
     network: Any = model
     if dist.is_initialized():
         if device.type == "cuda":  # SyncBatchNorm does not exist on the CPU
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         network = nn.parallel.DistributedDataParallel(network)
-        # Broadcasting BatchNorm's buffers between two views would spoil the first one's graph.
-        # The switch has one name up to torch 2.12, and another after.
         network.broadcast_buffers = network.forward_sync_buffers = False
     network = compiled(network, args)
     dtype = DTYPES[precision(args.precision, device)]
-    if dtype == torch.float16:  # the scaler skips its first steps, which torch takes for our fault
-        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
 
     def encode(x: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -123,6 +116,7 @@ def accelerate(
 
 
 def compiled(function: Callable[..., Tensor], args: Namespace) -> Callable[..., Tensor]:
+    """The function, under --compile its compiled form."""
     return torch.compile(function) if args.compile else function
 
 

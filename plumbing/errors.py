@@ -40,7 +40,7 @@ def one_line(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def launch(main: Callable[[], None]) -> None:
+def launch(main: Callable[[], object]) -> None:
     """Run a script's main function. Only a fault of ours ends in a traceback."""
     try:
         with contextlib.suppress(Finished):
@@ -48,9 +48,9 @@ def launch(main: Callable[[], None]) -> None:
         if dist.is_initialized():  # not after an error, when it could wait for ever
             dist.barrier()  # the others wait while the first evaluates
             dist.destroy_process_group()
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         if is_main():
-            print("\ninterrupted: the same command continues the run", file=sys.stderr)
+            print("\ninterrupted", *getattr(stop, "__notes__", []), sep=": ", file=sys.stderr)
         sys.exit(130)
     except Exception as error:
         # torchrun ends all processes when one exits. So if they take turns, an error that all

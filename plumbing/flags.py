@@ -11,14 +11,14 @@ from argparse import (
     Namespace,
     RawDescriptionHelpFormatter,
 )
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
 from plumbing.errors import Mistake, warn
 
 # These may change while a run is under way. All other flags are its settings.
-FREE = ("data_dir", "device", "compile", "out", "batch_size_given")
+FREE = ("data_dir", "device", "compile", "out", "overwrite", "batch_size_given", "defaults")
 
 
 class Parser(ArgumentParser):
@@ -30,9 +30,9 @@ class Parser(ArgumentParser):
         )
 
     def add(self, flag: str, default: Any, help: str, **options: Any) -> None:
-        """Without a default, the help says where the value comes from."""
-        if default is not None:
-            help += " (default: %(default)s)"
+        """A flag without a default takes the recipe's value, unless its help says otherwise."""
+        if "(default" not in help and not options.get("required"):
+            help += f" (default: {'from RECIPES in data.py' if default is None else '%(default)s'})"
         self.add_argument(flag, default=default, help=help, **options)
 
     def error(self, message: str) -> NoReturn:
@@ -57,10 +57,10 @@ DEVICES = ["auto", "cuda", "mps", "cpu"]
 LIMIT = between(int, 2)
 
 
-def shared(doc: str | None) -> Parser:
+def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
+    """The flags of 0.1.0. Copies of its scripts call this alone, and get that release's values."""
     parser = Parser(doc)
-    add = parser.add
-    recipe = " (default: from RECIPES in data.py; {} for the demo)".format
+    add, whole = parser.add, between(int, 1)
     add(
         "--dataset",
         "demo",
@@ -69,73 +69,62 @@ def shared(doc: str | None) -> Parser:
     )
     add("--data-dir", "datasets", "where data sets are downloaded and cached")
     add("--limit", None, "keep a sample of this many training images (default: all)", type=LIMIT)
-    add(
-        "--image-size",
-        None,
-        "the side to which images are resized" + recipe(32),
-        type=between(int, 8, 4096),
-    )
-    add(
-        "--arch",
-        None,
-        "the backbone, with its head" + recipe("small"),
-        choices=["small", "preact18", "resnet50", "mlp"],
-    )
-    add("--width", 256, "units in a layer of --arch mlp", type=between(int, 1))
-    add("--depth", 12, "layers of --arch mlp", type=between(int, 1))
+    add("--image-size", None, "the side to which images are resized", type=between(int, 8, 4096))
+    add("--arch", None, "the backbone, with its head", choices=archs)
+    add("--width", None, "units in a layer of --arch mlp", type=whole)
+    add("--depth", None, "layers of --arch mlp", type=whole)
     add("--output-bn", False, "end the head with a BatchNorm", action="store_true")
-    add(
-        "--epochs",
-        None,
-        "0 evaluates the untrained network" + recipe(10),
-        type=between(int, 0),
-    )
-    add(
-        "--batch-size",
-        None,
-        "samples a step, over all processes" + recipe(256),
-        type=between(int, 2),
-    )
-    add("--lr", 0.1, "SGD's learning rate, before cosine decay", type=POSITIVE)
-    add("--weight-decay", 5e-4, "SGD's weight decay", type=NOT_NEGATIVE)
-    add("--warmup", 0.1, "fraction of the run spent raising --lr; the paper has 0", type=FRACTION)
-    add("--clip", 1.0, "largest gradient norm; 0, as in the paper, is no limit", type=NOT_NEGATIVE)
-    add(
-        "--flip",
-        None,
-        "mirror half of the views, as the paper always does (default: on, but off for digits)",
-        action=BooleanOptionalAction,
-    )
+    add("--epochs", None, "0 evaluates the network without training", type=between(int, 0))
+    add("--batch-size", None, "samples a step, over all processes", type=between(int, 2))
+    add("--lr", None, "the learning rate, before cosine decay", type=POSITIVE)
+    add("--weight-decay", None, "SGD's weight decay", type=NOT_NEGATIVE)
+    add("--warmup", None, "fraction of the run spent raising --lr; the paper has 0", type=FRACTION)
+    add("--clip", None, "largest gradient norm; 0, as in the paper, is no limit", type=NOT_NEGATIVE)
+    add("--flip", None, "mirror half of the views; off for digits", action=BooleanOptionalAction)
     add("--seed", 0, "seeds the weights, batches, views and noise", type=between(int, 0, 2**32 - 1))
     add("--out", None, "the run's folder (default: under runs/, named after its settings)")
     add("--device", "auto", "auto takes the first that is present", choices=DEVICES)
-    add(
-        "--precision",
-        "auto",
-        "auto is bf16 where the hardware has it, fp16 on older GPUs, and fp32 elsewhere",
-        choices=["auto", "fp32", "bf16", "fp16"],
-    )
-    add("--compile", False, "torch.compile: a slow start; no gain on our CPU", action="store_true")
+    automatic = "auto is bf16 where the hardware has it, fp16 on older GPUs, and fp32 elsewhere"
+    add("--precision", "auto", automatic, choices=["auto", "fp32", "bf16", "fp16"])
+    add("--compile", False, "torch.compile, which takes a while to start", action="store_true")
+    if archs is None:
+        parser.set_defaults(width=256, depth=12, lr=0.1, weight_decay=5e-4, warmup=0.1, clip=1.0)
     return parser
 
 
-def settle(script: str, parser: Parser, args: Namespace, recipe: dict[str, Any]) -> Namespace:
-    """Fill what the user left open from the recipe, and name the run's folder."""
+def training(doc: str | None, archs: Collection[str], views: Collection[str]) -> Parser:
+    """The flags that the four scripts share. A new one's default must be what 0.1.0 did."""
+    parser = shared(doc, archs)
+    add = parser.add
+    add("--overwrite", False, "begin again in the run's folder", action="store_true")
+    add("--views", None, "how a sample becomes a positive pair", choices=views)
+    add("--alpha", None, "DACL's least lambda; 0.7 with simsiam+dacl", type=FRACTION)
+    add("--rho", None, "the share of features that the binary mix swaps", type=FRACTION)
+    add("--sigma", None, "the deviation of the gaussian views' noise", type=NOT_NEGATIVE)
+    return parser
+
+
+def resolve(script: str, parser: Parser, given: Namespace, recipe: dict[str, Any]) -> Namespace:
+    """The given flags, with the recipe's values for the rest, and a name for the run's folder."""
+    flags = {key: value for key, value in vars(given).items() if value is not None}
+    defaults = {key: parser.get_default(key) for key in vars(given)}
+    defaults |= {key: value for key, value in recipe.items() if defaults.get(key) is None}
+    args = Namespace(**defaults | flags | {"defaults": defaults})
+    args.script, args.batch_size_given = script, given.batch_size is not None
     if args.loss == "infonce" and args.tau >= 1:
         raise Mistake("--tau must be below 1 with --loss infonce, whose margin is log 1/(1 - tau)")
-    args.script, args.batch_size_given = script, args.batch_size is not None
-    parser.set_defaults(**recipe)
-    for key, value in recipe.items():
-        if getattr(args, key, None) is None:
-            setattr(args, key, value)
+    if recipe.get("arch") == "mlp" and args.views.startswith("simsiam"):
+        raise Mistake(f"--views {args.views} needs images: use --views dacl, dacl+ or gaussian")
+    changed = [key for key, value in sorted(settings(args).items()) if value != defaults.get(key)]
     for key, cause in idle(args).items():
-        if getattr(args, key, None) != parser.get_default(key):
+        if key in changed:
             warn(f"--{key.replace('_', '-')} has no effect with --{cause} {getattr(args, cause)}")
 
     names = getattr(args, "domains", None) or [args.dataset]
     parts = [script.removeprefix("train_"), "+".join(map(label, names))]
-    for key, value in sorted(settings(args).items()):
-        if key not in ("script", "dataset", "domains") and value != parser.get_default(key):
+    for key in changed:
+        if key not in ("script", "dataset", "domains"):
+            value = getattr(args, key)
             parts.append(f"{key}={label(value) if isinstance(value, str) else value}")
     if len(name := "-".join(parts)) > 200:  # file systems stop at 255
         name = f"{name[:190]}-{digest(name)}"
@@ -145,20 +134,34 @@ def settle(script: str, parser: Parser, args: Namespace, recipe: dict[str, Any])
     return args
 
 
+def settle(script: str, parser: Parser, args: Namespace, recipe: dict[str, Any]) -> Namespace:
+    """resolve, in place. Kept for copies of 0.1.0's scripts."""
+    vars(args).update(vars(resolve(script, parser, args, recipe)))
+    return args
+
+
 def idle(args: Namespace) -> dict[str, str]:
-    """The flags that this run does not read, each with the flag that is the cause."""
-    contrastive = ["spectral", "infonce"]
-    needs = {
-        "mu": ("loss", ["spectral"]),
-        "temperature": ("loss", ["infonce"]),
-        **dict.fromkeys(["tau", "output_bn", "sup_weight", "head"], ("loss", contrastive)),
-        **dict.fromkeys(["width", "depth"], ("arch", ["mlp"])),
-        "flip": ("views", ["simsiam", "simsiam+dacl"]),
-        "alpha": ("views", ["dacl", "dacl+", "simsiam+dacl"]),
-        "rho": ("views", ["dacl+"]),
-        "sigma": ("views", ["gaussian"]),
+    """The flags that this run does not read, each with the flag that is the cause.
+
+    A loss, view or backbone of your own is not listed here, so it counts as reading them all.
+    """
+    unread = {
+        ("loss", "spectral"): "temperature",
+        ("loss", "infonce"): "mu",
+        ("loss", "ce focal gce"): "mu temperature tau output_bn sup_weight head",
+        ("arch", "small preact18 resnet50"): "width depth",
+        ("views", "simsiam"): "alpha rho sigma",
+        ("views", "simsiam+dacl"): "rho sigma",
+        ("views", "gaussian"): "flip alpha rho",
+        ("views", "dacl"): "flip rho sigma",
+        ("views", "dacl+"): "flip sigma",
     }
-    return {key: flag for key, (flag, uses) in needs.items() if getattr(args, flag) not in uses}
+    causes = [(flag, names) for flag, names in unread if getattr(args, flag, "") in names.split()]
+    return {key: cause[0] for cause in causes for key in unread[cause].split()}
+
+
+def stored(args: Namespace) -> dict[str, Any]:
+    return {key: value for key, value in vars(args).items() if key != "defaults"}
 
 
 def settings(args: Namespace) -> dict[str, Any]:

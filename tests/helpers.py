@@ -1,7 +1,6 @@
 """Small data, and the ways in which tests start a script."""
 
 import contextlib
-import gc
 import io
 import json
 import os
@@ -39,8 +38,6 @@ def run(script, *flags):
     if isinstance(code, str):
         print(code, file=err)
         code = 1
-    if code:
-        gc.collect()  # releases the run's lock, as the end of a process would
     return subprocess.CompletedProcess(argv, code, out.getvalue(), err.getvalue())
 
 

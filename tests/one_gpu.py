@@ -18,10 +18,6 @@ if __name__ == "__main__":
     backend, sys.argv = sys.argv[1], sys.argv[2:]
     os.environ |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
 
-    def join(args):
-        device = devices.choose("cuda")
-        dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
-        return device
-
-    devices.start = join
+    device = devices.choose("cuda")
+    dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     errors.launch(importlib.import_module(sys.argv[0]).main)

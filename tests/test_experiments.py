@@ -86,7 +86,8 @@ def test_the_tables_in_the_docs_are_those_of_the_stored_results(monkeypatch):
     commands = re.findall(r"^python experiments/reproduce.py (.*--scale laptop.*)$", page, re.M)
     assert commands
     for command in commands:
-        text = reproduce(f"{command} --report --runs docs/results").stdout
+        text = reproduce(f"{command} --report --runs docs/results.jsonl").stdout
+        assert text == reproduce(f"{command} --report --runs docs/results").stdout
         assert text.split("\n\n")[1] in page
 
 

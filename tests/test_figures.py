@@ -4,9 +4,9 @@ import json
 import math
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -34,13 +34,15 @@ def python(*args, cwd=ROOT):
     return subprocess.run([sys.executable, *args], cwd=cwd, capture_output=True, text=True)
 
 
-def test_the_theory_pictures_are_those_of_the_docs(tmp_path, monkeypatch):
-    monkeypatch.setattr(figures, "draw_transfer", partial(figures.draw_transfer, graphs=2))
+def test_the_theory_pictures_are_those_of_the_docs(tmp_path):
     figures.main(["--out", str(tmp_path)])
     assert len(list(tmp_path.iterdir())) == 3
     for path in tmp_path.iterdir():
         with Image.open(path) as new, Image.open(ROOT / "docs/pictures" / path.name) as shown:
             assert new.size == pytest.approx(shown.size, rel=0.05)
+            # Coarsely, since fonts vary: each patch has the same colour, to a twentieth.
+            first, second = (np.asarray(p.convert("RGB").resize((48, 12))) for p in (new, shown))
+            assert np.abs(first.astype(int) - second).max() < 13
         assert f"(pictures/{path.name})" in (ROOT / "docs/theory.md").read_text(encoding="utf-8")
 
 

@@ -1,6 +1,6 @@
 """What a release wrote must open in every later one. Never write these files anew.
 
-A new flag, or a renamed layer, fails here until `checkpoints.read` migrates the old form.
+A renamed layer fails here until `checkpoints.read` migrates the old form.
 """
 
 import hashlib
@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, log, run, train
+from helpers import ROOT, log, run
 
 from model import Encoder
 
@@ -21,7 +21,10 @@ def test_an_interrupted_run_of_format_1_is_probed_and_continued(script):
     (first,) = torch.load("out/checkpoint.pt", weights_only=True)["log"]
     probed = run("probe", "--checkpoint", "out")
     assert "test accuracy" in probed.stdout and probed.stderr == ""
-    train(script, *FLAGS.split(), "--precision", "fp32")
+    flags = [*FLAGS.split(), "--precision", "fp32", "--out", "out"]
+    assert "--views simsiam (now dacl)" in run(script, *flags, "--views", "dacl").stderr
+    done = run(script, *flags)
+    assert done.returncode == 0 and "another version of specl" in done.stderr
     assert log()[0] == first and len(log()) == 2
 
 

@@ -1,5 +1,8 @@
 """The four scripts, from the outside."""
 
+import ast
+import importlib
+import inspect
 import math
 import re
 from pathlib import Path
@@ -29,7 +32,7 @@ import augment
 import data
 import train_ssl
 from model import Encoder
-from plumbing import runs
+from plumbing import epochs, runs
 from plumbing.dataset import Dataset, Split
 
 VIEWS = ["simsiam", "gaussian", "dacl", "dacl+", "simsiam+dacl"]
@@ -133,8 +136,8 @@ def test_two_or_three_directions_are_a_collapse_unless_mu_is_small(mu, expected)
 
 
 def test_a_run_of_days_is_told_the_flags_for_a_laptop_within_its_first_steps(monkeypatch):
-    clock = iter(range(0, 10**9, 10))
-    monkeypatch.setattr(runs, "time", type("time", (), {"perf_counter": lambda: next(clock)}))
+    clock = iter(range(10**9, 10**10, 10))
+    monkeypatch.setattr(epochs, "time", type("time", (), {"perf_counter": lambda: next(clock)}))
     with interrupted_after(1):
         done = run("train_ssl", *on_images("train_ssl"), "--epochs", 5000)
     assert re.search(r"take \S+ days.*--arch small", done.stderr)
@@ -242,3 +245,29 @@ def test_plumbing_imports_no_top_level_file_and_no_script_imports_another():
     top = {file.stem for file in ROOT.glob("*.py")} | {"experiments"}
     assert not any(imports(file) & top for file in ROOT.glob("plumbing/*.py"))
     assert not any(imports(file) & {*SCRIPTS, "experiments"} for file in ROOT.glob("*.py"))
+    third_party = {"math", "collections", "torch"}
+    assert imports(ROOT / "classifiers.py") <= third_party | {"model"}
+    assert imports(ROOT / "examples/minimal.py") <= third_party | {"torchvision"}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_scripts_main_takes_pytorchs_steps_itself(script):
+    tree = ast.parse(inspect.getsource(importlib.import_module(script).main))
+    calls = {ast.unparse(n.func).split(".")[-1] for n in ast.walk(tree) if isinstance(n, ast.Call)}
+    assert calls >= {"init_process_group", "convert_sync_batchnorm", "DistributedDataParallel"}
+    assert calls >= {"autocast", "GradScaler", "backward", "step"}
+    assert not calls & {"accelerate", "count_steps"}
+
+
+@pytest.mark.parametrize("key", ["lr", "weight_decay", "warmup", "clip"])
+def test_the_recipe_at_the_top_level_decides_the_optimisers_numbers(key, monkeypatch):
+    monkeypatch.setitem(data.RECIPES["demo"], key, 0.123)
+    assert getattr(train_ssl.parse_args([]), key) == 0.123
+
+
+def test_the_code_stays_small_enough_to_read():
+    lines = {file: file.read_bytes().count(b"\n") for file in ROOT.glob("*.py")}
+    plumbing = [file.read_bytes().count(b"\n") for file in ROOT.glob("plumbing/*.py")]
+    assert all(count < (200 if file.stem in SCRIPTS else 400) for file, count in lines.items())
+    assert max(plumbing) < 400 and sum(plumbing) < 2000
+    assert (ROOT / "examples/minimal.py").read_bytes().count(b"\n") <= 150

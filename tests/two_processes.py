@@ -31,14 +31,12 @@ def gradient():
 
 
 def main_of(script, *flags):
-    sys.argv = [script, *flags]
     sys.modules.pop(script, None)
-    __import__(script).main()
+    __import__(script).main(list(flags))
 
 
 def everything(commands):
     devices.start(Namespace(device="cpu"))
-    dist.init_process_group = lambda *args, **kwargs: None  # one group for all the runs
     torch.save(gradient(), f"gradient{devices.rank()}.pt")
     for i, command in enumerate(commands):
         main_of(*command.split(), "--out", f"whole{i}")

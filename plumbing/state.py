@@ -1,0 +1,76 @@
+"""A run under way, and what of it is kept on disk."""
+
+import json
+import math
+from argparse import Namespace
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from plumbing import checkpoints
+from plumbing.dataset import Dataset
+from plumbing.errors import is_main
+from plumbing.files import atomic
+from plumbing.flags import stored
+
+
+@dataclass
+class Run:
+    args: Namespace
+    dataset: Dataset
+    checksum: int
+    device: torch.device
+    parts: dict[str, Any]  # model, optimizer, schedule and scaler: all that has a state_dict
+    views_per_step: int
+    lock: FileLock
+    log: list[dict[str, float]] = field(default_factory=list)  # an entry per finished epoch
+    sums: dict[str, Tensor] = field(default_factory=dict)  # over this epoch's steps
+    step: int = 0  # of this epoch
+    began: float = 0.0  # when this epoch began
+    stepped: float = 0.0  # when its latest step ended
+    looked: float = 0.0  # when we last waited for the device, to read the loss
+    saved: float = -math.inf  # when the checkpoint was last written
+    warned: set[str] = field(default_factory=set)
+    code: dict[str, str] = field(default_factory=dict)  # that it was begun with
+    result: dict[str, Any] = field(default_factory=dict)  # once it is finished
+
+    @property
+    def epoch(self) -> int:
+        return len(self.log)
+
+    @property
+    def out(self) -> Path:
+        return Path(self.args.out)
+
+    @property
+    def steps(self) -> int:
+        return len(self.dataset.train) // self.args.batch_size
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.lock.release()  # in a notebook, the process outlives the run
+        if isinstance(error, KeyboardInterrupt) and (self.out / "checkpoint.pt").exists():
+            command = "the same command" + getattr(self.args, "overwrite", 0) * " less --overwrite"
+            error.add_note(f"{command} continues the run")
+
+
+def save(run: Run) -> None:
+    if is_main():
+        content = {name: part.state_dict() for name, part in run.parts.items()}
+        content |= {key: getattr(run, key) for key in ("log", "checksum", "code")}
+        content |= {key: getattr(run.dataset, key) for key in ("shape", "classes", "ranges")}
+        checkpoints.write(run.out / "checkpoint.pt", content | {"args": stored(run.args)})
+    run.saved = perf_counter()
+
+
+def write_log(run: Run) -> None:
+    """log.jsonl as the checkpoint has it, without epochs that were lost after it."""
+    with atomic(run.out / "log.jsonl") as file:
+        file.writelines(json.dumps(entry).encode() + b"\n" for entry in run.log)

@@ -1,0 +1,114 @@
+"""A student's loop: call main from a notebook, edit the code, and run again."""
+
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from helpers import ENV, ROOT, SCRIPTS, on_images, refusal, run, snapshot, train
+
+import probe
+import train_ssl
+from plumbing import VERSION, flags
+
+
+def words(script, *more):
+    return [str(word) for word in [*on_images(script), "--out", "out", *more]]
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_main_returns_the_result_and_a_finished_runs_too(script):
+    main = importlib.import_module(script).main
+    first, again = main(words(script)), main(words(script))
+    assert first == again == json.loads(Path("out/result.json").read_text())
+    last = json.loads(Path("out/log.jsonl").read_text().splitlines()[-1])
+    assert (first["r2"], first["rank"]) == (last["r2"], last["rank"])
+    assert probe.main(["--checkpoint", "out"]).items() <= first.items()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("place", ["train_ssl.criterion", "augment.gaussian", "probe.evaluate"])
+def test_main_can_be_called_again_while_a_notebook_holds_the_traceback(place, error, monkeypatch):
+    def fail(*args, **kwargs):
+        raise error
+
+    argv = words("train_ssl", "--views", "gaussian")
+    with monkeypatch.context() as patch, pytest.raises(error) as held:
+        patch.setattr(place, fail)
+        train_ssl.main(argv)
+    assert "linear" in train_ssl.main(argv) and held.traceback
+
+
+def test_nothing_that_a_script_calls_changes_its_flags(monkeypatch):
+    parser = flags.shared("")
+    parser.add("--loss", "spectral", "")
+    given = parser.parse_args([])
+    assert flags.resolve("a", parser, given, {"epochs": 3}).epochs == 3 and given.epochs is None
+    args = train_ssl.parse_args(words("train_ssl"))
+    before = dict(vars(args))
+    monkeypatch.setattr(train_ssl, "parse_args", lambda argv: args)
+    train_ssl.main()
+    assert vars(args) == before
+
+
+def test_a_loss_a_view_and_a_backbone_are_added_at_the_top_level_and_the_edit_is_noticed():
+    shutil.copytree(ROOT / "plumbing", "plumbing")
+    for file in ROOT.glob("*.py"):
+        shutil.copy(file, ".")
+    train("train_ssl", *on_images("train_ssl"))
+
+    def edit(file, old, new):
+        assert old in (text := Path(file).read_text())
+        Path(file).write_text(text.replace(old, new + old, 1))
+
+    edit("train_ssl.py", '"spectral", "infonce"]', '"mine", "forgotten", ')
+    branch = '    if args.loss == "mine":\n        return spectral_loss(z1, z2, mu=args.mu)\n'
+    edit("train_ssl.py", '    if args.loss == "spectral"', branch)
+    edit("augment.py", '"simsiam", "gaussian"', '"dim", ')
+    edit("augment.py", '"gaussian": partial', '"dim": lambda x: x * (1 - sigma), ')
+    edit("model.py", '"small", "preact18"', '"thin", ')
+    branch = 'if arch == "thin":\n            self.backbone, head = mlp(768, width, 1), [width, 8]'
+    edit("model.py", 'if arch == "small"', f"{branch}\n        el")
+    mine = "--loss mine --mu 2 --views dim --sigma 0.2 --arch thin --width 9 --out mine"
+    program = f"""
+import train_ssl
+for more in [], {mine.split()}, ["--loss", "forgotten", "--overwrite"]:
+    print("accuracy", train_ssl.main({words("train_ssl")} + more)["linear"])
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=ENV, capture_output=True, text=True)
+    (warning,) = [line for line in done.stderr.splitlines() if "version of" in line]
+    assert "of train_ssl.py, augment.py, model.py; --overwrite" in warning
+    assert done.stdout.count("\naccuracy") == 2 and "no effect" not in done.stderr
+    assert done.stderr.endswith("criterion has no branch for --loss forgotten\n")
+
+
+def test_overwrite_begins_again_and_removes_only_our_files():
+    first = train("train_ssl", *on_images("train_ssl"))
+    Path("out/notes.txt").write_text("mine")
+    assert run("train_ssl", *words("train_ssl")).stderr == ""
+    with FileLock("out/.lock"):
+        before = snapshot("out")
+        assert "alive" in refusal("train_ssl", *words("train_ssl", "--overwrite"))
+        assert snapshot("out")[Path("out/result.json")] == before[Path("out/result.json")]
+    second = train("train_ssl", *on_images("train_ssl"), "--tau", 0, "--overwrite")
+    assert (first["args"]["tau"], second["args"]["tau"]) == (0.5, 0)
+    assert Path("out/notes.txt").read_text() == "mine"
+    assert "already finished" in run("train_ssl", *words("train_ssl", "--tau", 0)).stdout
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pt", "result.json"])
+def test_overwrite_leaves_another_programs_files(name):
+    Path("out").mkdir()
+    torch.save({"weights": 1}, f"out/{name}")
+    assert "move it away" in refusal("train_ssl", *words("train_ssl", "--overwrite"))
+    assert torch.load(f"out/{name}") == {"weights": 1}
+
+
+def test_a_run_records_the_version_that_is_installed():
+    assert f'\nversion = "{VERSION}"' in (ROOT / "pyproject.toml").read_text()
+    assert train("train_ssl", *on_images("train_ssl"))["versions"]["specl"] == VERSION
