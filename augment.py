@@ -14,18 +14,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 View = Callable[[Tensor], Tensor]
-VIEWS = ["simsiam", "gaussian", "dacl", "dacl+"]  # for one of your own: a name here, a line below
+# A view of your own needs a name here, and a line in choose.
+VIEWS = ["simsiam", "gaussian", "dacl", "dacl+", "binary"]
 
 
 def choose(
-    kind: str, flip: bool = True, alpha: float = 0.9, rho: float = 0.1, sigma: float = 0.1
+    kind: str,
+    flip: bool = True,
+    alpha: float = 0.9,
+    rho: float = 0.1,
+    sigma: float = 0.1,
+    scale: float = 1.0,
+    blurred: bool = True,
 ) -> list[View]:
     """The functions behind --views. Each makes a positive pair when it is called twice."""
     views: dict[str, View] = {
-        "simsiam": partial(simsiam, flip=flip),
+        "simsiam": partial(simsiam, flip=flip, scale=scale, blurred=blurred),
         "gaussian": partial(gaussian, sigma=sigma),
         "dacl": partial(linear_mix, alpha=alpha),
         "dacl+": partial(any_mix, alpha=alpha, rho=rho),
+        "binary": partial(binary_mix, rho=rho),
     }
     return [views["simsiam"], views["dacl"]] if kind == "simsiam+dacl" else [views[kind]]
 
@@ -33,8 +41,11 @@ def choose(
 # SimSiam (Chen and He, 2021). Images are N x 3 x side x side.
 
 
-def simsiam(images: Tensor, flip: bool = True) -> Tensor:
-    """Crop, flip, colour jitter, grey and blur, each with SimSiam's ranges and probability."""
+def simsiam(images: Tensor, flip: bool = True, scale: float = 1.0, blurred: bool = True) -> Tensor:
+    """Crop, flip, colour jitter, grey and blur, each with SimSiam's ranges and probability.
+
+    The views' side is scale times the images'. Smaller views are cheaper to train on.
+    """
     n, _, _, side = images.shape
 
     def uniform(low: float, high: float) -> Tensor:
@@ -43,7 +54,8 @@ def simsiam(images: Tensor, flip: bool = True) -> Tensor:
     def chance(p: float) -> Tensor:
         return uniform(0, 1) < p
 
-    images = crop(images, random_boxes(n, side, images.device), mirror=chance(0.5 if flip else 0))
+    boxes, mirror = random_boxes(n, side, images.device), chance(0.5 if flip else 0)
+    images = crop(images, boxes, mirror, out=max(round(scale * side), 2))
 
     # An image that a step passes over gets that step's neutral parameter, so no shape varies.
     jitter = chance(0.8)
@@ -52,7 +64,9 @@ def simsiam(images: Tensor, flip: bool = True) -> Tensor:
     images = saturation(images, 1 + jitter * uniform(-0.4, 0.4))
     images = hue(images, jitter * uniform(-0.1, 0.1))
     images = saturation(images, 1 - chance(0.2).float())  # no saturation is grey
-    return blur(images, sigma=torch.where(chance(0.5), uniform(0.1, 2.0), 1e-3))
+    if blurred:
+        images = blur(images, sigma=torch.where(chance(0.5), uniform(0.1, 2.0), 1e-3))
+    return images
 
 
 def random_boxes(n: int, side: int, device: torch.device) -> Tensor:
@@ -67,13 +81,13 @@ def random_boxes(n: int, side: int, device: torch.device) -> Tensor:
     return torch.cat([corner, size], dim=1)
 
 
-def crop(images: Tensor, boxes: Tensor, mirror: Tensor) -> Tensor:
-    """Stretch each image's box to the full size, bilinearly, and mirror it where asked."""
+def crop(images: Tensor, boxes: Tensor, mirror: Tensor, out: int = 0) -> Tensor:
+    """Stretch each image's box to out x out (or the full size), and mirror it where asked."""
     side = images.shape[-1]
-    pixels = torch.arange(side, device=images.device)
+    pixels = torch.arange(out or side, device=images.device)
     corner, size = boxes[:, :2, None], boxes[:, 2:, None]  # N x 2 x 1: vertical, horizontal
-    # Where in the image each output row, and each output column, is read: N x 2 x side.
-    source = corner + ((pixels + 0.5) * size / side - 0.5).clamp(min=0).minimum(size - 1)
+    # Where in the image each output row, and each output column, is read: N x 2 x out.
+    source = corner + ((pixels + 0.5) * size / len(pixels) - 0.5).clamp(min=0).minimum(size - 1)
     rows, columns = source.unbind(dim=1)
     columns = torch.where(mirror.view(-1, 1), columns.flip(1), columns)
     grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), dim=3)

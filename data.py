@@ -15,12 +15,15 @@ from plumbing.errors import Mistake
 
 # The defaults that a data set brings. Every flag overrides them.
 EVERY: dict[str, Any] = {
-    "lr": 0.1,  # B.2: SGD with momentum 0.9 and cosine decay, which are in model.sgd
+    "optimizer": "sgd",  # B.2, with momentum 0.9 and cosine decay
+    "lr": 0.1,  # B.2
     "weight_decay": 5e-4,  # B.2
     "warmup": 0.1,  # ours, as is the clip: without them, features collapse in the first steps
     "clip": 1.0,
     "views": "simsiam",  # B.2
+    "blur": True,  # B.2
     "image_size": 32,  # B.1
+    "view_scale": 1.0,
     "alpha": 0.9,  # this and the rest are for DACL's views and its mlp: see docs/dacl.md
     "rho": 0.1,
     "sigma": 0.1,
@@ -34,6 +37,17 @@ RECIPES: dict[str, dict[str, Any]] = {
     # Ours:
     "demo": EVERY | dict(arch="small", batch_size=256, epochs=10),
     "table": EVERY | dict(arch="mlp", batch_size=256, epochs=50, views="dacl"),
+    # Ours too: --recipe fast lays one of these over the data's row. See docs/performance.md.
+    "fast": dict(
+        optimizer="muon",
+        arch="pooled",
+        image_size=20,
+        view_scale=0.8,
+        blur=False,
+        batch_size=256,
+        epochs=15,
+    ),
+    "fast table": dict(optimizer="muon", width=512, depth=3, views="binary", rho=0.3, epochs=10),
 }
 
 # To train_uda.py these names mean their domains. Elsewhere the last two mean their union.
@@ -65,7 +79,7 @@ def locate(name: str) -> str:
     raise Mistake(f"data set {name!r} is no folder, no .npz file, and none of {', '.join(NAMES)}")
 
 
-def recipe(*names: str) -> dict[str, Any]:
+def recipe(*names: str, fast: bool = False) -> dict[str, Any]:
     """The first data set's recipe. Unlike the paper, we never mirror digits by default."""
     if names[0] in DEMOS:
         kind = "demo"
@@ -73,7 +87,8 @@ def recipe(*names: str) -> dict[str, Any]:
         kind = "large images"
     else:
         kind = "table" if arrays.is_table(names[0]) else "small images"
-    return RECIPES[kind] | {"flip": not any(name in DIGITS for name in names)}
+    faster = RECIPES["fast table" if kind == "table" else "fast"] if fast else {}
+    return RECIPES[kind] | faster | {"flip": not any(name in DIGITS for name in names)}
 
 
 def load(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:

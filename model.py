@@ -1,7 +1,7 @@
-"""The networks and their optimiser (Appendix B.2 of Zhou et al., 2024)."""
+"""The networks and their optimisers: those of Appendix B.2 of Zhou et al. (2024), and ours."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import torch
@@ -10,14 +10,15 @@ import torchvision
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
-ARCHS = ["small", "preact18", "resnet50", "mlp"]  # for your own: a name here, a branch in Encoder
+# A backbone of your own needs a name here, and a branch in Encoder.
+ARCHS = ["small", "pooled", "preact18", "resnet50", "mlp"]
 
 
 class Encoder(nn.Module):
     """A backbone, whose features are what we keep, and a head, whose output the loss sees.
 
     shape is that of one sample: (3, side, side) or (columns,). Values lie in 0 to 1.
-    width and depth size the mlp, and no other backbone.
+    width and depth size the mlp, and width also the pooled backbone.
     With classes, the head is a linear classifier, for the baselines that train end to end.
     """
 
@@ -34,6 +35,8 @@ class Encoder(nn.Module):
         # head lists widths: the backbone's features, the hidden layers, and the output.
         if arch == "small":
             self.backbone, head = small(), [256, 512, 128]
+        elif arch == "pooled":
+            self.backbone, head = pooled(width), [2 * width, 512, 128]
         elif arch == "preact18":
             self.backbone, head = preact18(), [512, 2048, 1024]
         elif arch == "resnet50":
@@ -115,15 +118,59 @@ def small() -> nn.Sequential:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
+def pooled(width: int = 256) -> nn.Sequential:
+    """The fast recipe's backbone. Pooling comes before BatchNorm, which then has less to read."""
+    layers: list[nn.Module] = [Centre()]
+    for inputs, outputs in pairwise([3, math.ceil(3 * width / 16), math.ceil(width / 2)]):
+        layers += [conv3x3(inputs, outputs), nn.MaxPool2d(2, ceil_mode=True)]
+        layers += [nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+    for conv in conv3x3(outputs, width), nn.Conv2d(width, 2 * width, kernel_size=1, bias=False):
+        layers += [conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
 def mlp(inputs: int, width: int, depth: int) -> nn.Sequential:
     """A fully connected network, for tables and flattened images (Verma et al., 2021)."""
     return nn.Sequential(nn.Flatten(), *dense([inputs] + [width] * depth))
 
 
-def sgd(
-    model: nn.Module, steps: int, lr: float, weight_decay: float, warmup: float = 0.0
-) -> tuple[torch.optim.SGD, LambdaLR]:
-    """SGD with momentum 0.9 and cosine decay, after a linear rise over the first warmup * steps."""
+class Muon(torch.optim.Optimizer):
+    """Momentum whose singular values are all set to about 1 (Jordan et al., 2024).
+
+    So weak directions of the gradient advance as fast as strong ones. Each weight is held at a
+    fixed length, in place of weight decay. (torch.optim.Muon takes only matrices, in bf16.)
+    """
+
+    def __init__(self, weights: Iterable[Tensor], lr: float, dtype: torch.dtype = torch.float32):
+        super().__init__(weights, {"lr": lr})
+        self.dtype = dtype  # of the matrix products
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            state = self.state[weight]
+            state["momentum"] = weight.grad + 0.9 * state.get("momentum", 0)
+            update = weight.grad.add(state["momentum"], alpha=0.9)  # Nesterov's look ahead
+            update /= update.norm() + 1e-12  # now no singular value exceeds 1
+            if weight.ndim > 1:
+                update = orthogonalise(update.flatten(1).to(self.dtype)).reshape(weight.shape)
+                weight *= len(weight) ** 0.5 / (weight.norm() + 1e-12)
+            weight.sub_(update, alpha=group["lr"])
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """Three Newton-Schulz steps. Each maps a singular value s to 3.44 s - 4.78 s^3 + 2.03 s^5."""
+    if len(x) > x.shape[1]:
+        return orthogonalise(x.T).T  # for the smaller Gram matrix
+    for _ in range(3):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+def cosine(optimizer: torch.optim.Optimizer, steps: int, warmup: float = 0.0) -> LambdaLR:
+    """Cosine decay of the learning rate, after a linear rise over the first warmup * steps."""
     rising = round(warmup * steps)
 
     def factor(step: int) -> float:
@@ -131,5 +178,12 @@ def sgd(
             return (step + 1) / rising
         return (1 + math.cos(math.pi * (step - rising) / max(steps - rising, 1))) / 2
 
+    return LambdaLR(optimizer, factor)
+
+
+def sgd(
+    model: nn.Module, steps: int, lr: float, weight_decay: float, warmup: float = 0.0
+) -> tuple[torch.optim.SGD, LambdaLR]:
+    """The paper's optimiser (B.2): SGD with momentum 0.9, and its schedule."""
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9, weight_decay=weight_decay)
-    return optimizer, LambdaLR(optimizer, factor)
+    return optimizer, cosine(optimizer, steps, warmup)

@@ -20,15 +20,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD
 
 import augment
 import data
 import probe
-from model import ARCHS, Encoder, sgd
+from model import ARCHS, Encoder, Muon, cosine
 from plumbing import devices, flags, runs
 from plumbing.batches import batches, fit_batch_size
 from plumbing.devices import gather
-from plumbing.errors import is_main, launch
+from plumbing.errors import Mistake, is_main, launch
 from plumbing.flags import FRACTION, NOT_NEGATIVE, POSITIVE
 from specl import diagnostics, focal_loss, gce_loss, infonce_loss, spectral_loss
 
@@ -52,11 +53,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         "a wrong label is any other class, as in the paper, or (pair) the next one by name",
         choices=["symmetric", "pair"],
     )
+    add("--ssl-weight", 1.0, "the weight of L_ssl; at 0 only labels connect", type=NOT_NEGATIVE)
     add("--sup-weight", 0.5, "the weight of L_sup beside L_ssl", type=NOT_NEGATIVE)
     args = parser.parse_args(argv)
 
+    if args.ssl_weight == args.sup_weight == 0:
+        raise Mistake("--ssl-weight and --sup-weight are both 0, which leaves nothing to learn")
     args.dataset = data.locate(args.dataset)
-    return flags.resolve("train_noisy", parser, args, data.recipe(args.dataset))
+    recipe = data.recipe(args.dataset, fast=args.recipe == "fast")
+    return flags.resolve("train_noisy", parser, args, recipe)
 
 
 def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor:
@@ -74,7 +79,7 @@ def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor
         contrast = partial(infonce_loss, tau=args.tau, temperature=args.temperature)
     else:
         raise NotImplementedError(f"criterion has no branch for --loss {args.loss}")
-    return contrast(z1, z2) + args.sup_weight * contrast(z1, z2, labels)  # B.5
+    return args.ssl_weight * contrast(z1, z2) + args.sup_weight * contrast(z1, z2, labels)  # B.5
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
@@ -90,7 +95,9 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     train, labels = dataset.train.to(device), dataset.train.labels.to(device)
     args.batch_size = fit_batch_size(train, args)  # of all processes together
     steps = args.epochs * (len(train) // args.batch_size)
-    (view,) = augment.choose(args.views, args.flip, args.alpha, args.rho, args.sigma)
+    (view,) = augment.choose(
+        args.views, args.flip, args.alpha, args.rho, args.sigma, args.view_scale, args.blur
+    )
 
     torch.manual_seed(args.seed)
     baseline = args.loss in probe.BASELINES  # then the head is a classifier
@@ -109,7 +116,13 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
     mixed = dtype != torch.float32  # without autocast's cache, the views' gradients add in float32
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    optimizer, schedule = sgd(model, steps, args.lr, args.weight_decay, args.warmup)
+
+    optimizer = (
+        SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)  # B.2
+        if args.optimizer == "sgd"
+        else Muon(model.parameters(), args.lr, dtype)
+    )
+    schedule = cosine(optimizer, steps, args.warmup)
 
     run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler, leave=False)
     if run.result:  # it was finished before; an interrupted run continues at run.epoch

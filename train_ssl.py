@@ -2,6 +2,7 @@
 
     python train_ssl.py                                 # the demo: minutes on a laptop
     torchrun train_ssl.py --dataset cifar10 --tau 0.5   # the paper's scale, for a GPU
+    python train_ssl.py --dataset photos/ --recipe fast # our recipe, for a laptop
     python train_ssl.py --dataset table.npz             # a table, with DACL's mixup views
 
 The learning rate, the batch size and the paper's other numbers are in RECIPES in data.py.
@@ -16,11 +17,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD
 
 import augment
 import data
 import probe
-from model import ARCHS, Encoder, sgd
+from model import ARCHS, Encoder, Muon, cosine
 from plumbing import devices, flags, runs
 from plumbing.batches import batches, fit_batch_size
 from plumbing.devices import gather
@@ -39,7 +41,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args = parser.parse_args(argv)
 
     args.dataset = data.locate(args.dataset)
-    recipe = data.recipe(args.dataset)
+    recipe = data.recipe(args.dataset, fast=args.recipe == "fast")
     if args.views == "simsiam+dacl":
         recipe["alpha"] = 0.7  # DACL's best beside image views
     return flags.resolve("train_ssl", parser, args, recipe)
@@ -66,7 +68,9 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     train = dataset.train.to(device)
     args.batch_size = fit_batch_size(train, args)  # of all processes together
     steps = args.epochs * (len(train) // args.batch_size)
-    views = augment.choose(args.views, args.flip, args.alpha, args.rho, args.sigma)
+    views = augment.choose(
+        args.views, args.flip, args.alpha, args.rho, args.sigma, args.view_scale, args.blur
+    )
 
     torch.manual_seed(args.seed)
     model = Encoder(args.arch, dataset.shape, args.width, args.depth, args.output_bn)
@@ -83,7 +87,13 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
     mixed = dtype != torch.float32  # without autocast's cache, the views' gradients add in float32
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    optimizer, schedule = sgd(model, steps, args.lr, args.weight_decay, args.warmup)
+
+    optimizer = (
+        SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)  # B.2
+        if args.optimizer == "sgd"
+        else Muon(model.parameters(), args.lr, dtype)
+    )
+    schedule = cosine(optimizer, steps, args.warmup)
 
     run = runs.start(args, dataset, views, model, optimizer, schedule, scaler, leave=False)
     if run.result:  # it was finished before; an interrupted run continues at run.epoch

@@ -16,11 +16,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD
 
 import augment
 import data
 import probe
-from model import ARCHS, Encoder, sgd
+from model import ARCHS, Encoder, Muon, cosine
 from plumbing import devices, flags, runs
 from plumbing.batches import batches, fit_batch_size
 from plumbing.devices import gather
@@ -39,7 +40,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args = parser.parse_args(argv)
 
     args.dataset = data.locate(args.dataset)
-    return flags.resolve("train_sup", parser, args, data.recipe(args.dataset))
+    recipe = data.recipe(args.dataset, fast=args.recipe == "fast")
+    return flags.resolve("train_sup", parser, args, recipe)
 
 
 def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor:
@@ -63,7 +65,9 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     train, labels = dataset.train.to(device), dataset.train.labels.to(device)
     args.batch_size = fit_batch_size(train, args)  # of all processes together
     steps = args.epochs * (len(train) // args.batch_size)
-    (view,) = augment.choose(args.views, args.flip, args.alpha, args.rho, args.sigma)
+    (view,) = augment.choose(
+        args.views, args.flip, args.alpha, args.rho, args.sigma, args.view_scale, args.blur
+    )
 
     torch.manual_seed(args.seed)
     model = Encoder(args.arch, dataset.shape, args.width, args.depth, args.output_bn)
@@ -80,7 +84,13 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
     mixed = dtype != torch.float32  # without autocast's cache, the views' gradients add in float32
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    optimizer, schedule = sgd(model, steps, args.lr, args.weight_decay, args.warmup)
+
+    optimizer = (
+        SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)  # B.2
+        if args.optimizer == "sgd"
+        else Muon(model.parameters(), args.lr, dtype)
+    )
+    schedule = cosine(optimizer, steps, args.warmup)
 
     run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler, leave=False)
     if run.result:  # it was finished before; an interrupted run continues at run.epoch

@@ -19,11 +19,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD
 
 import augment
 import data
 import probe
-from model import ARCHS, Encoder, sgd
+from model import ARCHS, Encoder, Muon, cosine
 from plumbing import devices, flags, runs
 from plumbing.batches import batches, fit_batch_size
 from plumbing.dataset import union
@@ -73,7 +74,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         args.source = Path(args.source).stem
     if args.source not in stems and (args.source or args.loss == "ce"):
         raise Mistake(f"--source must be one of {', '.join(stems)}")
-    return flags.resolve("train_uda", parser, args, data.recipe(*args.domains))
+    recipe = data.recipe(*args.domains, fast=args.recipe == "fast")
+    return flags.resolve("train_uda", parser, args, recipe)
 
 
 def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
@@ -100,7 +102,9 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     train = dataset.train.to(device)
     args.batch_size = fit_batch_size(train, args)  # of all processes together
     steps = args.epochs * (len(train) // args.batch_size)
-    (view,) = augment.choose(args.views, args.flip, args.alpha, args.rho, args.sigma)
+    (view,) = augment.choose(
+        args.views, args.flip, args.alpha, args.rho, args.sigma, args.view_scale, args.blur
+    )
 
     torch.manual_seed(args.seed)
     classes = len(dataset.classes) if baseline else None
@@ -118,7 +122,13 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
     mixed = dtype != torch.float32  # without autocast's cache, the views' gradients add in float32
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    optimizer, schedule = sgd(model, steps, args.lr, args.weight_decay, args.warmup)
+
+    optimizer = (
+        SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)  # B.2
+        if args.optimizer == "sgd"
+        else Muon(model.parameters(), args.lr, dtype)
+    )
+    schedule = cosine(optimizer, steps, args.warmup)
 
     run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler, leave=False)
     if run.result:  # it was finished before; an interrupted run continues at run.epoch

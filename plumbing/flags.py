@@ -71,7 +71,7 @@ def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
     add("--limit", None, "keep a sample of this many training images (default: all)", type=LIMIT)
     add("--image-size", None, "the side to which images are resized", type=between(int, 8, 4096))
     add("--arch", None, "the backbone, with its head", choices=archs)
-    add("--width", None, "units in a layer of --arch mlp", type=whole)
+    add("--width", None, "units in a layer of --arch mlp; also widens pooled", type=whole)
     add("--depth", None, "layers of --arch mlp", type=whole)
     add("--output-bn", False, "end the head with a BatchNorm", action="store_true")
     add("--epochs", None, "0 evaluates the network without training", type=between(int, 0))
@@ -97,6 +97,10 @@ def training(doc: str | None, archs: Collection[str], views: Collection[str]) ->
     parser = shared(doc, archs)
     add = parser.add
     add("--overwrite", False, "begin again in the run's folder", action="store_true")
+    add("--recipe", "paper", "fast is ours: minutes on a laptop", choices=["paper", "fast"])
+    add("--optimizer", None, "the paper's, or the fast recipe's", choices=["sgd", "muon"])
+    add("--view-scale", None, "a crop's side over --image-size", type=between(float, 0.1, 1))
+    add("--blur", None, "blur half of the image views", action=BooleanOptionalAction)
     add("--views", None, "how a sample becomes a positive pair", choices=views)
     add("--alpha", None, "DACL's least lambda; 0.7 with simsiam+dacl", type=FRACTION)
     add("--rho", None, "the share of features that the binary mix swaps", type=FRACTION)
@@ -113,8 +117,11 @@ def resolve(script: str, parser: Parser, given: Namespace, recipe: dict[str, Any
     args.script, args.batch_size_given = script, given.batch_size is not None
     if args.loss == "infonce" and args.tau >= 1:
         raise Mistake("--tau must be below 1 with --loss infonce, whose margin is log 1/(1 - tau)")
-    if recipe.get("arch") == "mlp" and args.views.startswith("simsiam"):
+    crops = getattr(args, "views", "").startswith("simsiam")
+    if crops and recipe.get("arch") == "mlp":
         raise Mistake(f"--views {args.views} needs images: use --views dacl, dacl+ or gaussian")
+    if crops and args.arch == "mlp" and getattr(args, "view_scale", 1) < 1:
+        raise Mistake("--arch mlp takes images of one size only: add --view-scale 1")
     changed = [key for key, value in sorted(settings(args).items()) if value != defaults.get(key)]
     for key, cause in idle(args).items():
         if key in changed:
@@ -148,13 +155,14 @@ def idle(args: Namespace) -> dict[str, str]:
     unread = {
         ("loss", "spectral"): "temperature",
         ("loss", "infonce"): "mu",
-        ("loss", "ce focal gce"): "mu temperature tau output_bn sup_weight head",
+        ("loss", "ce focal gce"): "mu temperature tau output_bn ssl_weight sup_weight head",
         ("arch", "small preact18 resnet50"): "width depth",
-        ("views", "simsiam"): "alpha rho sigma",
-        ("views", "simsiam+dacl"): "rho sigma",
-        ("views", "gaussian"): "flip alpha rho",
-        ("views", "dacl"): "flip rho sigma",
-        ("views", "dacl+"): "flip sigma",
+        ("arch", "pooled"): "depth",
+        ("optimizer", "muon"): "weight_decay",
+        ("views", "gaussian dacl dacl+ binary"): "flip blur view_scale",
+        ("views", "simsiam gaussian binary"): "alpha",
+        ("views", "simsiam simsiam+dacl gaussian dacl"): "rho",
+        ("views", "simsiam simsiam+dacl dacl dacl+ binary"): "sigma",
     }
     causes = [(flag, names) for flag, names in unread if getattr(args, flag, "") in names.split()]
     return {key: cause[0] for cause in causes for key in unread[cause].split()}

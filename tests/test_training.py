@@ -116,7 +116,7 @@ def test_zero_epochs_keep_the_initial_weights_with_the_datas_batchnorm_statistic
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(monkeypatch):
     real, calls = augment.simsiam, iter(range(1000))
     monkeypatch.setattr(
-        augment, "simsiam", lambda x, flip: real(x) * (1 if next(calls) < 12 else math.nan)
+        augment, "simsiam", lambda x, **_: real(x) * (1 if next(calls) < 12 else math.nan)
     )
     done = run("train_ssl", *on_images("train_ssl"), "--out", "out")
     assert done.returncode == 1 and "not finite in epoch 2" in done.stderr
@@ -140,7 +140,7 @@ def test_a_run_of_days_is_told_the_flags_for_a_laptop_within_its_first_steps(mon
     monkeypatch.setattr(epochs, "time", type("time", (), {"perf_counter": lambda: next(clock)}))
     with interrupted_after(1):
         done = run("train_ssl", *on_images("train_ssl"), "--epochs", 5000)
-    assert re.search(r"take \S+ days.*--arch small", done.stderr)
+    assert re.search(r"take \S+ days.*--recipe fast", done.stderr)
 
 
 # Leaks only make the numbers look better, so they are looked for here.
