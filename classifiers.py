@@ -5,6 +5,7 @@ Test labels choose nothing: no classifier is given them.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -21,45 +22,75 @@ def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
     return round(100 * hits / len(labels), 2)
 
 
-def linear(f: Tensor, y: Tensor, f_test: Tensor, r: int) -> Tensor:
+def linear(
+    f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Callable[[str], object] = str
+) -> Tensor:
     """Softmax regression on standardised features, with no learning rate to tune.
 
     The L2 weight is the one that best predicts a held-out fifth of the training labels.
+    report is told what is under way.
     """
     mean, std = f.mean(dim=0), f.std(dim=0, correction=0)
-    std = torch.where(std > 1e-6 * f.abs().max(), std, torch.inf)  # a constant feature becomes 0
-    f, f_test = (F.pad((x - mean) / std, (0, 1), value=1) for x in (f, f_test))  # 1: the bias
+    largest = torch.linalg.vector_norm(f, torch.inf)
+    std = torch.where(std > 1e-6 * largest, std, torch.inf)  # a constant feature becomes 0
+    order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0)).to(f.device)
+    f, y, f_test = f[order].sub_(mean).div_(std), y[order], (f_test - mean) / std
+    # L-BFGS needs far fewer steps along the features' principal axes, each scaled by its curvature.
+    covariance = torch.block_diag((f.T @ f).cpu() / len(f), torch.ones(1, 1))  # 1: the bias
+    variances, axes = torch.linalg.eigh(covariance.double())
+
+    def scores(f: Tensor, w: Tensor) -> Tensor:
+        w = w.to(f.device)  # it lives on the CPU, since L-BFGS's many tiny steps would stall a GPU
+        return f @ w[:-1] + w[-1]
 
     def fit(f: Tensor, y: Tensor, l2: float, start: Tensor) -> Tensor:
-        w = start.cpu().clone().requires_grad_()  # L-BFGS's many tiny steps would stall a GPU
-        optimizer = torch.optim.LBFGS([w], max_iter=100, line_search_fn="strong_wolfe")
+        basis = (axes / (variances.clamp(min=0) / (2 * r) + 2 * l2).sqrt()).to(f.dtype)
+        move = torch.zeros_like(start, requires_grad=True)
+        optimizer = torch.optim.LBFGS(
+            [move], max_iter=100, tolerance_change=1e-5, line_search_fn="strong_wolfe"
+        )
 
         def objective() -> Tensor:
+            report(f"fitting the linear probe, at an L2 weight of {l2}")
             optimizer.zero_grad()
-            loss = F.cross_entropy(f @ w.to(f.device), y).cpu() + l2 * w.square().sum()
+            w = start + basis @ move
+            loss = F.cross_entropy(scores(f, w), y).cpu() + l2 * w.square().sum()
             loss.backward()
             return loss
 
         optimizer.step(objective)
-        return w.detach().to(f.device)
+        return start + basis @ move.detach()
 
-    order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0))
-    held, kept = order.to(f.device).tensor_split([max(len(f) // 5, 1)])
-    w, trials = f.new_zeros(f.shape[1], r), []
+    held = max(len(f) // 5, 1)
+    known = y[held:].bincount(minlength=r)[y[:held]] > 0  # no weight predicts an unseen class
+    best, w, least = 1e-1, torch.zeros(f.shape[1] + 1, r, dtype=f.dtype), math.inf
     for l2 in 1e-1, 1e-2, 1e-3, 1e-4, 1e-5:  # each fit starts from the one before
-        w = fit(f[kept], y[kept], l2, w)
-        trials.append((F.cross_entropy(f[held] @ w, y[held]).item(), l2, w))
-    _, l2, w = min(trials, key=lambda trial: trial[0])
-    return f_test @ fit(f, y, l2, w)
+        trial = fit(f[held:], y[held:], l2, w)
+        error = F.cross_entropy(scores(f[:held], trial)[known], y[:held][known], reduction="sum")
+        if error > least:  # it has begun to overfit
+            break
+        best, w, least = l2, trial, error.item()
+    return scores(f_test, fit(f, y, best, w))
 
 
-def knn(f: Tensor, y: Tensor, f_test: Tensor, r: int) -> Tensor:
+def knn(
+    f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Callable[[str], object] = str
+) -> Tensor:
     """The 200 nearest training samples vote, each with weight exp(cosine / 0.1)."""
-    f, votes = F.normalize(f, dim=1), []
-    for queries in F.normalize(f_test, dim=1).split(256):
-        cosine, nearest = (queries @ f.T).topk(min(200, len(f)))
-        votes.append(f.new_zeros(len(queries), r).scatter_add(1, y[nearest], (cosine / 0.1).exp()))
-    return torch.cat(votes)
+    cosine, nearest = neighbours(f, f_test, 200, report)
+    return f.new_zeros(len(f_test), r).scatter_add(1, y[nearest], (cosine / 0.1).exp())
+
+
+def neighbours(
+    f: Tensor, f_test: Tensor, k: int, report: Callable[[str], object] = str
+) -> tuple[Tensor, Tensor]:
+    """For each row of f_test, the cosines of its k nearest rows of f, and their numbers."""
+    f, found = F.normalize(f, dim=1), []
+    size = max(2**24 // len(f), 32)  # of a block of queries, whose cosines must fit in memory
+    for i, queries in enumerate(F.normalize(f_test, dim=1).split(size)):
+        report(f"finding neighbours: {i * size:,} of {len(f_test):,}")
+        found.append((queries @ f.T).topk(min(k, len(f))))
+    return torch.cat([top.values for top in found]), torch.cat([top.indices for top in found])
 
 
 def class_means(z: Tensor, y: Tensor, r: int) -> Tensor:

@@ -6,6 +6,7 @@
 The classifiers themselves are in classifiers.py.
 """
 
+import math
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,10 @@ from model import ARCHS, Encoder
 from plumbing import checkpoints, devices, export, flags
 from plumbing.dataset import Dataset, Split, checksum, floats, union
 from plumbing.errors import Mistake, is_main, launch, say, warn
-from plumbing.progress import summary
+from plumbing.progress import live, summary
 
 BASELINES = ("ce", "focal", "gce")  # with these losses, the model's head is the classifier
+KNN_QUERIES = 60_000  # at most, since kNN's time grows as train x test
 
 
 @torch.no_grad()
@@ -30,9 +32,17 @@ def embed(model: Encoder, split: Split) -> Tensor:
     """The backbone's features, in eval mode and float32."""
     device, training = next(model.parameters()).device, model.training
     model.eval()
-    features = torch.cat([model.backbone(floats(x.to(device))) for x in split.x.split(256)])
+    size = min(math.ceil(2**18 / math.prod(split.x.shape[1:])), 1024)  # large images go one by one
+    features = torch.empty(0)
+    for start in range(0, max(len(split), 1), size):
+        live(f"computing features: {start:,} of {len(split):,}")
+        f = model.backbone(floats(split.x[start : start + size].to(device)))
+        if start == 0:
+            features = f.new_empty(len(split), f.shape[1])
+        features[start : start + size] = f
+    live("")
     model.train(training)
-    if not features.isfinite().all():
+    if not features.sum(dim=1).isfinite().all():
         raise Mistake("some features are not finite: is --dataset on the scale of the training?")
     return features
 
@@ -59,13 +69,16 @@ def score(
     """The same, from the backbone's features of both splits."""
     y, y_test, r = dataset.train.labels.to(f.device), dataset.test.labels, len(dataset.classes)
     z_test = project(model, f_test)
-    logits = z_test if own_head else linear(f, y, f_test, r)
+    logits = z_test if own_head else linear(f, y, f_test, r, live)
+    asked = torch.randperm(len(f_test), generator=torch.Generator().manual_seed(0))[:KNN_QUERIES]
+    votes = knn(f, y, f_test[asked.to(f.device)], r, live)
+    live("")
     means = class_means(project(model, f), y, r)
     closeness = (z_test @ means.T).masked_fill(y.bincount(minlength=r) == 0, -torch.inf)
 
     scores: dict[str, Any] = {
         "linear": accuracy(logits, y_test),
-        "knn": accuracy(knn(f, y, f_test, r), y_test),
+        "knn": accuracy(votes, y_test[asked]),
         "class_mean": accuracy(closeness, y_test),  # Table 12
     }
     if r >= 100:

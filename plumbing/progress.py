@@ -1,10 +1,12 @@
 """What a person sees while a run is under way and when it ends."""
 
+import math
 import shutil
 import sys
+import time
 from typing import Any
 
-from plumbing.errors import is_main, one_line
+from plumbing.errors import is_main, one_line, say
 
 ACCURACIES = {
     "linear": "linear",
@@ -12,12 +14,19 @@ ACCURACIES = {
     "knn": "kNN",
     "class_mean": "class mean",
 }
+quiet_since = math.inf
 
 
 def live(text: str) -> None:
-    """A line that the next one replaces. In a pipe, nothing."""
+    """A line that the next one replaces, until "". A pipe or a notebook gets one every 30 s."""
+    global quiet_since
+    now = time.monotonic()
+    quiet_since = min(quiet_since, now) if text else math.inf
     if is_main() and sys.stdout.isatty():
         print(f"\r\033[K{text[: shutil.get_terminal_size().columns - 1]}", end="", flush=True)
+    elif now > quiet_since + 30:
+        say(text)
+        quiet_since = now
 
 
 def duration(seconds: float) -> str:

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from helpers import QUICK, ROOT, SCRIPTS, on_images, refusal, run, save_folder, save_images, train
 
 import probe
+from model import Encoder
+from plumbing.dataset import Split
 
 
 def blobs(n, seed):
@@ -27,6 +29,39 @@ def test_the_linear_probe_is_near_the_best_rule_and_blind_to_scale():
 def test_constant_features_and_absent_classes_give_finite_scores():
     scores = probe.linear(torch.ones(9, 4), torch.zeros(9, dtype=torch.long), torch.rand(3, 4), 5)
     assert scores.isfinite().all() and (scores.argmax(1) == 0).all()
+
+
+def test_the_linear_probe_copes_with_one_sample_a_class():
+    generator = torch.Generator().manual_seed(0)
+    centres, y = torch.randn(300, 32, generator=generator), torch.arange(300)
+    f, f_test = (centres + 0.3 * torch.randn(2, 300, 32, generator=generator)).relu()
+    assert probe.accuracy(probe.linear(f, y, f_test, 300), y) > 95
+
+
+def test_the_linear_probe_is_a_minimum_of_its_objective_at_one_of_its_weights():
+    f, y = blobs(300, 0)
+    x = F.pad((f - f.mean(dim=0)) / f.std(dim=0, correction=0), (0, 1), value=1)
+    scores = probe.linear(f, y, f, 3)
+    w = torch.linalg.lstsq(x, scores).solution
+    slope = x.T @ (scores.softmax(dim=1) - F.one_hot(y)) / len(x)
+    assert min((slope + 2 * 10.0**-k * w).abs().max() for k in range(1, 6)) < 3e-3
+
+
+def test_knn_is_asked_no_more_than_its_cap(monkeypatch):
+    asked, real = [], probe.knn
+    monkeypatch.setattr(probe, "KNN_QUERIES", 8)
+    monkeypatch.setattr(probe, "knn", lambda *args: asked.append(len(args[2])) or real(*args))
+    assert train("train_sup", *on_images("train_sup"), "--epochs", 10)["knn"] == 100
+    assert asked == [8]
+
+
+def test_large_images_are_embedded_in_batches_that_training_has_held():
+    model, sizes = Encoder("small"), []
+    model.backbone.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    x = torch.randint(256, (3, 3, 256, 256), dtype=torch.uint8)
+    f = probe.embed(model, Split(x, None, np.arange(3)))
+    assert max(sizes) <= 2
+    torch.testing.assert_close(f, model.eval().backbone(x / 255))
 
 
 def test_knn_equals_a_vote_counted_one_by_one():
