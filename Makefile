@@ -18,7 +18,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.to-run: | $(BIN)/pip
-	$(BIN)/pip install "torch>=2.11" "torchvision>=0.26" numpy
+	$(BIN)/pip install "torch>=2.10" "torchvision>=0.25" numpy filelock
 	touch $@
 
 .venv/.to-test: .venv/.to-run Makefile

@@ -130,6 +130,20 @@ def diagnostics(z1: Tensor, z2: Tensor) -> dict[str, Tensor]:
         }
 
 
+def optimal_shares(eigenvalues: Tensor, d: int, *, tau: float = 0.0, mu: float = 10.0) -> Tensor:
+    """The share p of the features that each eigenvector takes at the minimum of spectral_loss.
+
+    This is ours, not the paper's: docs/theory.md derives it. The eigenvalues are those of the
+    normalised graph of positive pairs, the constant vector's 1 first; d zeros are appended.
+    The features have d dimensions. Then p[0] predicts r2, and 1 / sum(p**2) predicts rank.
+    """
+    gain = F.pad(eigenvalues.to(torch.promote_types(eigenvalues.dtype, torch.float32)), (0, d))
+    gain[0] -= mu * tau  # all that tau does
+    best, chosen = gain.topk(d)
+    level = ((best.cumsum(0) - mu) / torch.arange(1, d + 1, device=gain.device)).max()  # sum(p) = 1
+    return torch.zeros_like(gain).scatter(0, chosen, (best - level).clamp(min=0) / mu)
+
+
 def focal_loss(logits: Tensor, labels: Tensor, *, gamma: float = 2.0) -> Tensor:
     """The focal baseline of Table 3: -(1 - p)**gamma * log p, with p the label's probability.
 

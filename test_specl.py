@@ -2,6 +2,7 @@
 
 Each line of output is one claim, computed in two independent ways in float64. Where a theorem
 speaks of a minimiser, one way is to optimise free features, with no network and no formula.
+Words after the command choose checks by name: python test_specl.py reference
 docs/theory.md explains the claims, and the errata that are numbered here.
 """
 
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specl import decompose, infonce_loss, population_loss, spectral_loss
+from specl import decompose, infonce_loss, optimal_shares, population_loss, spectral_loss
 
 # ---- Tools
 
@@ -148,25 +149,6 @@ def test_the_losses_give_their_reference_values() -> None:
         equal(f"Table 7 {at}, with labels", spectral_loss(z1, z2, y, tau=tau), values[1])
         equal(f"Eq. A.1 {at}", infonce_loss(z1, z2, tau=tau), values[2])
         equal(f"Eq. A.1 {at}, with labels", infonce_loss(z1, z2, y, tau=tau), values[3])
-
-
-def test_a_lighter_positive_is_a_margin_in_infonce() -> None:
-    z1, z2 = randn(2, 5, 4)
-    tau = 0.3
-    margin = math.log(1 / (1 - tau))
-    sim = gram(F.normalize(torch.cat([z1, z2]), dim=1)) / 0.5
-    partner = torch.arange(10).roll(5)
-    pos = sim[torch.arange(10), partner]
-    neg = sim[same(torch.arange(10) % 5) == 0].view(10, 8)
-    for name, top, rest in [
-        ("positive times 1 - tau", (1 - tau) * pos.exp(), neg.exp()),
-        ("positive minus a margin", (pos - margin).exp(), neg.exp()),
-        ("negatives plus a margin", pos.exp(), (neg + margin).exp()),
-    ]:
-        form = -(top / (top + rest.sum(dim=1))).log().mean()
-        equal(f"Eq. A.1: {name}", infonce_loss(z1, z2, tau=tau), form)
-    plain = F.cross_entropy(sim.fill_diagonal_(-math.inf), partner)
-    equal("Eq. A.1: tau = 0 is plain InfoNCE", infonce_loss(z1, z2), plain)
 
 
 # ---- Section 3.2: domain adaptation on the block model
@@ -321,13 +303,6 @@ def test_class_means_form_a_simplex_at_tau_one_and_beyond() -> None:
     below("Erratum 5: so its squared length falls short of r - tau", g[0, 0], R - 0.5)
 
 
-def test_too_few_dimensions_give_a_best_low_rank_approximation() -> None:
-    target = R * eye(R) - 0.5
-    error = (target - class_gram(eye(R), 2, tau=0.5)).square().sum()
-    least = (target - low_rank(target, 2)).square().sum()  # many matrices attain it
-    equal("Theorem 3.3: with d = 2, the least error that rank 2 allows", error, least)
-
-
 def test_table_7_has_that_geometry_at_one_value_of_mu() -> None:
     def cosines(tau: float, mu: float) -> Tensor:
         z = minimise(lambda z: spectral_loss(z[0], z[1], LABELS, tau=tau, mu=mu), 2, 12, 24)
@@ -373,9 +348,29 @@ def test_two_noisy_labels_apply_the_noise_twice() -> None:
     below("Erratum 6: so tau = r * 10% leaves more than 25% noise", 0.25, 1 - g.trace() / g.sum())
 
 
+# ---- Beyond the paper: when tau helps
+
+
+def test_the_eigenvectors_share_unit_features_as_predicted() -> None:
+    graph = (NOISE @ NOISE.T)[LABELS][:, LABELS]  # erratum 6
+    eigenvalues = torch.linalg.eigvalsh(graph / graph.sum(dim=1)).flip(0)
+    for mu, tau, d in (1, 0, 8), (1, 0.5, 8), (1, 2, 8), (2, 0.1, 8), (10, 0, 8), (10, 0.05, 6):
+
+        def loss(f: Tensor, mu: float = mu, tau: float = tau) -> Tensor:  # Table 7, by erratum 1
+            return population_loss(mu**0.5 * F.normalize(f, dim=1), graph, mu * tau)
+
+        z = F.normalize(minimise(loss, len(graph), d), dim=1)
+        p = optimal_shares(eigenvalues, d, tau=tau, mu=mu)
+        equal(f"Ours: r2 at mu = {mu}, tau = {tau}", z.mean(dim=0).square().sum(), p[0], 1e-4)
+        equal("Ours: its rank", 1 / gram(z).square().mean(), 1 / p.square().sum(), 1e-3)
+
+
 def main() -> None:
     torch.set_num_threads(1)  # the matrices are too small to share out
     tests = {name: test for name, test in globals().items() if name.startswith("test_")}
+    tests = {name: tests[name] for name in tests if all(word in name for word in sys.argv[1:])}
+    if not tests or sys.version_info < (3, 11):
+        sys.exit("error: this needs Python 3.11 or later, and words from the name of a check")
     failed = []
     for name, test in tests.items():
         print(f"\n{name}")

@@ -14,6 +14,7 @@ import importlib
 import json
 import os
 import shlex
+import signal
 import statistics
 import subprocess
 import sys
@@ -168,4 +169,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    # As an exception, the signal makes subprocess.call end the run that is under way.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     launch(main)

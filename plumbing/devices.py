@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -35,6 +35,9 @@ def cores() -> int:
 
 def choose(name: str) -> torch.device:
     """The device behind --device. On CUDA, each process of a machine takes its own GPU."""
+    launched = os.environ.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+    if (rank(), processes()) != (0, 1) and not launched:
+        raise Mistake("RANK or WORLD_SIZE is set, but not by torchrun: unset them, or use torchrun")
     present = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available() and processes() == 1,
@@ -63,13 +66,19 @@ def start(args: Namespace) -> torch.device:
     return device
 
 
+def cpu() -> Mapping[str, Any]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}  # torch 2.10
+
+
 def precision(asked: str, device: torch.device) -> str:
     """auto takes bf16 only where the hardware has it: emulated, it is far slower than fp32."""
     if asked != "auto":
         return asked
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16"):
+    if device.type == "cpu" and cpu().get("avx512_bf16"):
         return "bf16"
     return "fp32"
 
@@ -82,16 +91,19 @@ def layout(device: torch.device) -> torch.memory_format:
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    name = cpu().get("cpu_name") or platform.machine()
     return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else name
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system, so each step would fault it in again."""
+    """glibc returns each large tensor to the system, so each step would fault it in again.
+
+    This keeps those under 64 MiB (32 with an older glibc), and at most 512 MiB at the heap's end.
+    """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        trim, mmap = -1, -3  # malloc.h's numbers for the two thresholds
+        for threshold, size in (trim, 2**29), (mmap, 2**25), (mmap, 2**26):
+            ctypes.CDLL(None).mallopt(threshold, size)
 
 
 def accelerate(

@@ -61,7 +61,10 @@ def end_epoch(run: Run, **extra: float) -> None:
 
     if "rank" in entry and collapsed(run, entry):
         text = f"the features have collapsed onto {entry['rank']:.1f} directions"
-        warn_once(run, "collapse", f"{text}; {GENTLER}")
+        # The constant direction's share at the loss's minimum is up to 1 / mu - tau.
+        weak = run.args.loss == "spectral" and 1 / run.args.mu - run.args.tau > 0.5
+        cure = "with so weak a push, the loss itself can be least there: raise --tau or --mu"
+        warn_once(run, "collapse", f"{text}; {cure if weak else GENTLER}")
     run.sums, run.step, run.began = {}, 0, time.perf_counter()
 
 

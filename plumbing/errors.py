@@ -1,6 +1,7 @@
 """How a script speaks and ends: a mistake is one line, and it is said once under torchrun."""
 
 import contextlib
+import io
 import os
 import sys
 import time
@@ -42,6 +43,8 @@ def one_line(text: object) -> str:
 
 def launch(main: Callable[[], object]) -> None:
     """Run a script's main function. Only a fault of ours ends in a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack τ, or a folder's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with contextlib.suppress(Finished):
             main()
@@ -63,4 +66,6 @@ def launch(main: Callable[[], object]) -> None:
                 "error: out of memory: use a lower --batch-size, a --limit or a smaller model."
                 " If a GPU has done all the epochs, add --device cpu to evaluate them."
             )
+        if "InvalidCxxCompiler" in repr(error):
+            sys.exit("error: --compile needs a C++ compiler; install one, or leave the flag out")
         raise

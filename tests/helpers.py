@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -20,6 +21,7 @@ SCRIPTS = ["train_ssl", "train_sup", "train_noisy", "train_uda"]
 QUICK = ["--arch", "small", "--image-size", 16, "--batch-size", 16, "--epochs", 2]
 QUICK += ["--precision", "fp32"]  # the same on machines with bf16 and without
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+posix = pytest.mark.skipif(os.name != "posix", reason="needs signals, permissions or torchrun")
 
 
 def run(script, *flags):
@@ -64,7 +66,7 @@ def start(script, *flags, processes=None, env=ENV):
     launcher = [*launcher, "--nproc-per-node", str(processes)] if processes else []
     command = [sys.executable, *launcher, str(ROOT / f"{script}.py"), *map(str, flags)]
     pipe = subprocess.PIPE
-    return subprocess.Popen(command, env=env, stdout=pipe, stderr=pipe, text=True)
+    return subprocess.Popen(command, env=env, stdout=pipe, stderr=pipe, errors="replace")
 
 
 def finish(process):

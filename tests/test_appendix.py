@@ -8,8 +8,9 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from specl import population_loss
+from specl import infonce_loss, population_loss
 from test_specl import (
     BETA,
     GAMMA,
@@ -27,6 +28,7 @@ from test_specl import (
     equal,
     eye,
     gram,
+    low_rank,
     minimise,
     randn,
     reduced,
@@ -212,3 +214,29 @@ def test_theorem_3_4_holds_for_noise_that_unbalances_the_classes():
     found = class_means(minimise(eq_c48, len(LABELS), R))
     stated = minimise(lambda h: (R * w - tau - gram(h)).square().sum(), R, R)
     equal("Theorem 3.4: as stated, it needs no symmetry", gram(found), gram(stated))
+
+
+def test_too_few_dimensions_give_a_best_low_rank_approximation():
+    target = R * eye(R) - 0.5
+    error = (target - class_gram(eye(R), 2, tau=0.5)).square().sum()
+    least = (target - low_rank(target, 2)).square().sum()  # many matrices attain it
+    equal("Theorem 3.3: with d = 2, the least error that rank 2 allows", error, least)
+
+
+def test_a_lighter_positive_is_a_margin_in_infonce():
+    z1, z2 = randn(2, 5, 4)
+    tau = 0.3
+    margin = math.log(1 / (1 - tau))
+    sim = gram(F.normalize(torch.cat([z1, z2]), dim=1)) / 0.5
+    partner = torch.arange(10).roll(5)
+    pos = sim[torch.arange(10), partner]
+    neg = sim[same(torch.arange(10) % 5) == 0].view(10, 8)
+    for name, top, rest in [
+        ("positive times 1 - tau", (1 - tau) * pos.exp(), neg.exp()),
+        ("positive minus a margin", (pos - margin).exp(), neg.exp()),
+        ("negatives plus a margin", pos.exp(), (neg + margin).exp()),
+    ]:
+        form = -(top / (top + rest.sum(dim=1))).log().mean()
+        equal(f"Eq. A.1: {name}", infonce_loss(z1, z2, tau=tau), form)
+    plain = F.cross_entropy(sim.fill_diagonal_(-math.inf), partner)
+    equal("Eq. A.1: tau = 0 is plain InfoNCE", infonce_loss(z1, z2), plain)

@@ -17,6 +17,7 @@ def test_two_processes_give_one_processs_gradient_and_every_script_resumes_under
     commands = [
         *(f"train_ssl {images} --views {v}" for v in ("gaussian", "dacl", "dacl+", "simsiam+dacl")),
         f"train_sup {images}",
+        f"train_ssl {images} --recipe fast --arch pooled --width 16",
         f"train_noisy {images}",
         f"train_noisy {images} --loss ce",
         f"train_uda {domains}",
