@@ -1,10 +1,12 @@
-"""Writing a file so that a crash or a full disk leaves the old one whole."""
+"""Writing a file so that a crash, a full disk or another process leaves the old one whole."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import FileLock
 
 from plumbing.errors import Mistake
 
@@ -22,4 +24,19 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise Mistake(f"cannot write {path}: {error.strerror}; mend that and run again") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # it is gone, or the disk is read-only
+            partial.unlink()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """One process at a time, for work that writes into --data-dir."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path).acquire()
+    except (OSError, NotImplementedError) as error:  # the second, on a disk without locks
+        raise Mistake(
+            f"cannot write or lock in {path.parent} ({error}); set --data-dir to a local folder"
+        ) from error
+    with lock:
+        yield

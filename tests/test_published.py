@@ -7,6 +7,7 @@ import hashlib
 import http.server
 import io
 import pickle
+import re
 import struct
 import tarfile
 import threading
@@ -23,6 +24,7 @@ from torchvision import datasets
 
 import data
 import train_ssl
+from plumbing import downloads
 
 X, _ = textures(520, side=32)
 Y = np.arange(520) % 10
@@ -43,6 +45,7 @@ def server(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as httpd:
         httpd.handle_error = lambda *args: None  # torchvision hangs up on its first request
         threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setattr(downloads, "MIRROR", f"http://127.0.0.1:{httpd.server_port}/mirror/")
         yield f"http://127.0.0.1:{httpd.server_port}/", requests
         httpd.shutdown()
 
@@ -165,6 +168,19 @@ def test_an_archive_that_the_user_brought_is_not_downloaded(server, monkeypatch)
     assert len(load("cifar10").train) == 20 and not server[1]
 
 
+@pytest.mark.parametrize("name", ["cifar10", "cifar100"])
+@pytest.mark.parametrize("sound", [True, False])
+def test_cifar_comes_from_the_mirror_if_that_is_sound(name, sound, server, monkeypatch, capsys):
+    publish(name, server[0], monkeypatch)
+    archive = PUBLISHED[name][0].filename
+    Path("served/mirror").mkdir()
+    content = Path("served", archive).read_bytes()
+    Path("served/mirror", archive).write_bytes(content if sound else content + bytes(8))
+    assert len(load(name).train) == 20
+    assert server[1][0] == f"/mirror/{archive}" and (f"/{archive}" in server[1]) == (not sound)
+    assert re.search(r"100(\.0)?%", capsys.readouterr().out)  # progress, though in a pipe
+
+
 def test_of_two_that_start_together_one_downloads(server, monkeypatch, capsys):
     publish("mnist", server[0], monkeypatch)
     with ThreadPoolExecutor(2) as pool:
@@ -178,6 +194,8 @@ def test_torchrun_trains_preact18_on_a_downloaded_cifar10(server):
         f"for key, value in {cifar(datasets.CIFAR10, server[0])}.items():\n"
         "    setattr(torchvision.datasets.CIFAR10, key, value)\n"
         f"sys.path.insert(0, {str(ROOT)!r})\n"
+        "from plumbing import downloads\n"
+        f"downloads.MIRROR = {downloads.MIRROR!r}\n"
         f"runpy.run_path({str(ROOT / 'train_ssl.py')!r}, run_name='__main__')\n"
     )
     flags = ["--dataset", "cifar10", "--tau", "0.5", "--epochs", "1"]
