@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plumbing import arrays, downloads, folders, images
-from plumbing.dataset import Dataset, Listing, number_classes, union, with_classes
-from plumbing.errors import Mistake
+from plumbing import arrays, checkpoints, downloads, folders, images, look
+from plumbing.dataset import Dataset, Listing, Split, join, number_classes, union, with_classes
+from plumbing.errors import Mistake, one_line, say, warn
 
 # The defaults that a data set brings. Every flag overrides them.
 EVERY: dict[str, Any] = {
@@ -73,9 +73,17 @@ def locate(name: str) -> str:
         delimiter = "," if path.suffix.lower() == ".csv" else "\t"
         raise Mistake(
             f"--dataset takes a table as an .npz. For a header line and labels in the last column:"
-            f" t = np.loadtxt({name!r}, str, delimiter={delimiter!r}, skiprows=1, quotechar='\"');"
+            f" t = np.loadtxt({name!r}, str, delimiter={delimiter!r}, skiprows=1, quotechar='\"',"
+            " comments=None, encoding='utf-8');"
             " np.savez('table.npz', x_train=t[:, :-1].astype(float), y_train=t[:, -1])"
         )
+    if path.suffix.lower() == ".npy":
+        raise Mistake(
+            "--dataset takes arrays as an .npz, with any labels as y_train:"
+            f" np.savez('data.npz', x_train=np.load({name!r}))"
+        )
+    if path.suffix.lower() in (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar"):
+        raise Mistake(f"{name} is an archive: unpack it, and give --dataset the folder")
     raise Mistake(f"data set {name!r} is no folder, no .npz file, and none of {', '.join(NAMES)}")
 
 
@@ -91,20 +99,33 @@ def recipe(*names: str, fast: bool = False) -> dict[str, Any]:
     return RECIPES[kind] | faster | {"flip": not any(name in DIGITS for name in names)}
 
 
-def load(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
-    """A data set on the CPU. A table's columns are scaled by ranges, or else by their own."""
+def load(name: str, args: Namespace, ranges: Tensor | None = None, title: str = "") -> Dataset:
+    """A data set on the CPU, with a line on what it holds and a warning for what looks wrong."""
+    dataset = read(name, args, ranges)
+    say(one_line(title + describe(dataset)))
+    for doubt in *look.at_classes(dataset), *look.at_samples(dataset):
+        warn(f"{name}: {doubt}")
+    return dataset
+
+
+def read(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
+    """A table's columns are scaled by ranges, or by those of the run in --out, or by their own."""
     root, size, limit = Path(os.path.expanduser(args.data_dir)), args.image_size, args.limit
     if name in DEMOS:
         return demo(name, size, limit)
     if name in DOMAINS:
-        return union([load(domain, args) for domain in DOMAINS[name]])
+        return union([read(domain, args) for domain in DOMAINS[name]])
     if name in downloads.SOURCES:
         return arrays.build(name, downloads.fetch(name, root), size, limit)
     if name not in NAMES and Path(name).is_file():
-        dataset = arrays.read(Path(name), size, limit, ranges)
-        if dataset.ranges is not None and args.arch != "mlp":
+        shape = arrays.shapes(Path(name))["x_train"]
+        if len(shape) == 2 and "checkpoint" in args and ranges is None:  # in probe.py
+            raise Mistake(f"this checkpoint was trained on images, and {name} is a table")
+        if len(shape) == 2 and args.arch != "mlp":
             raise Mistake(f"--arch {args.arch} needs images, and {name} is a table: use --arch mlp")
-        return dataset
+        if len(shape) == 2 and ranges is None:
+            ranges = stored_ranges(args, columns=shape[1])
+        return arrays.read(Path(name), size, limit, ranges)
 
     if name == "mnist-m":
         folder = root / "mnist_m"
@@ -120,6 +141,32 @@ def load(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
         folders.keep_out(folder, {"--data-dir": str(root), "--out": args.out})
         train, test, classes = folders.layout(folder)
     return images.read(name, folder, train, test, classes, size=size, limit=limit, data_dir=root)
+
+
+def describe(dataset: Dataset) -> str:
+    """The classes with their numbers of training samples, and how many samples have no label."""
+    classes, rest = dataset.classes, len(dataset.unlabelled or ())
+    if dataset.train.y is None:
+        return f"no training labels: {len(dataset.train) + rest:,} unlabelled"
+    counts = dataset.train.y.bincount(minlength=len(classes)).tolist()
+    sizes = ", ".join(f"{name} {count:,}" for name, count in zip(classes, counts, strict=True))
+    if len(classes) > 12:
+        sizes = f"{classes[0]} to {classes[-1]}, with {min(counts):,} to {max(counts):,} each"
+    return f"{len(classes):,} classes: {sizes}" + (f"; {rest:,} unlabelled" if rest else "")
+
+
+def all_samples(dataset: Dataset) -> Split:
+    """What self-supervised training sees: the labelled samples, and then the unlabelled ones."""
+    return join([dataset.train, dataset.unlabelled]) if dataset.unlabelled else dataset.train
+
+
+def stored_ranges(args: Namespace, columns: int) -> Tensor | None:
+    """The scaling with which the run in --out began, if that run is to be continued."""
+    out = getattr(args, "out", None)
+    if not out or getattr(args, "overwrite", False) or not Path(out, "checkpoint.pt").exists():
+        return None
+    saved = checkpoints.read(Path(out))
+    return saved["ranges"] if saved["shape"] == [columns] else None
 
 
 def demo(name: str, size: int, limit: int | None) -> Dataset:
@@ -173,21 +220,36 @@ def domainnet(folder: Path, domain: str) -> tuple[Listing, Listing, list[str]]:
     return train, test, [str(number) for number in range(345)]
 
 
+def domain_names(paths: list[str]) -> list[str]:
+    """Each domain's stem. Namesakes, such as amazon/images and dslr/images, go by what differs."""
+    names = []
+    for path in map(Path, paths):
+        places = set()  # counted from the end: where this path first differs from each namesake
+        for other in map(Path, paths):
+            if other != path and other.stem == path.stem:
+                places.add(len(os.path.commonprefix([path.parts[::-1], other.parts[::-1]])))
+        names.append("-".join(path.parts[-1 - i] for i in sorted(places)[::-1]) or path.stem)
+    return names
+
+
 def load_domains(args: Namespace, ranges: Tensor | None = None) -> dict[str, Dataset]:
     """The --domains by their short names, with one numbering of their classes."""
+    paths = dict(zip(domain_names(args.domains), args.domains, strict=True))
     domains: dict[str, Dataset] = {}
     # The source comes first: if these are tables, its ranges scale them all.
-    for name in sorted(args.domains, key=lambda name: Path(name).stem != args.source):
-        domains[Path(name).stem] = dataset = load(name, args, ranges)
-        ranges = dataset.ranges
-    domains = {Path(name).stem: domains[Path(name).stem] for name in args.domains}
+    for name in sorted(paths, key=lambda name: name != args.source):
+        domains[name] = load(paths[name], args, ranges, title=f"{name}: ")
+        ranges = domains[name].ranges
+    domains = {name: domains[name] for name in paths}
     if len({tuple(dataset.shape) for dataset in domains.values()}) > 1:
         raise Mistake("--domains must be all images or all tables")
 
     labelled = {name: dataset for name, dataset in domains.items() if dataset.classes}
-    first = next(iter(labelled), "")
+    first = min(labelled, key=lambda name: labelled[name].train.y is None, default="")
     for name, dataset in labelled.items():
-        if odd := sorted(set(dataset.classes) ^ set(labelled[first].classes)):
+        ours, theirs = set(dataset.classes), set(labelled[first].classes)
+        # A domain with test labels alone need not have every class.
+        if odd := sorted(ours - theirs if dataset.train.y is None else ours ^ theirs):
             raise Mistake(
                 f"--domains must have the same classes, but {first} and {name} differ in"
                 f" {', '.join(odd[:5])}"

@@ -15,6 +15,7 @@ from torch import Tensor
 from plumbing.dataset import MAX_BYTES, Dataset, Listing, check_size, number_classes, sample
 from plumbing.errors import Mistake, warn
 from plumbing.images import square
+from plumbing.look import some
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 EXPORTED = ("files_", "rows_")  # what probe.py --export adds to them
@@ -114,7 +115,8 @@ def build(
             y = arrays.get(f"y_{split}")
             y = None if y is None else plain_labels(source, f"y_{split}", y)
             listings[split] = Listing(np.arange(len(x)), y)
-    train, test, classes = number_classes(source, listings["train"], listings.get("test"))
+    blank = blank_labels(source, [part.y for part in listings.values() if part.y is not None])
+    train, test, classes = number_classes(source, listings["train"], listings.get("test"), blank)
     train = sample(train, limit)
     x_train = arrays["x_train"]
     parts = (x_train, train.ids), (arrays["x_test"] if "test" in listings else x_train, test.ids)
@@ -122,14 +124,13 @@ def build(
     if x_train.ndim > 2:
         check_size(source, len(train) + len(test), (3, size, size))
         first, second = (resized(x, rows, size) for x, rows in parts)
-        return Dataset(train.filled(first), test.filled(second), classes)
+        return train.dataset(first, test.filled(second), classes=classes)
     if ranges is None:
-        rows = x_train[train.ids]
-        ranges = torch.from_numpy(np.array([rows.min(axis=0), rows.max(axis=0)], dtype=np.float64))
+        ranges = torch.from_numpy(measure(source, x_train[train.ids]))
     if ranges.shape[1] != x_train.shape[1]:
         raise Mistake(f"{source} has {x_train.shape[1]} columns, but {ranges.shape[1]} are needed")
     first, second = (scaled(x, rows, ranges.numpy()) for x, rows in parts)
-    return Dataset(train.filled(first), test.filled(second), classes, ranges=ranges)
+    return train.dataset(first, test.filled(second), classes=classes, ranges=ranges)
 
 
 def check_values(source: str, key: str, x: np.ndarray) -> None:
@@ -162,7 +163,19 @@ def plain_labels(source: str, key: str, y: np.ndarray) -> np.ndarray:
         return y
     if y.dtype.kind in "bf" and np.isfinite(y).all() and (y % 1 == 0).all():
         return y.astype(np.int64)
-    raise Mistake(f"{source}: {key} must be classes, as integers or strings, or be left out")
+    raise Mistake(f"{source}: {key} must be classes, as integers or strings ('' for no label)")
+
+
+def blank_labels(source: str, labels: list[np.ndarray]) -> tuple[str, ...]:
+    """What stands for no label: the empty string, and scikit-learn's -1 if it is not a class."""
+    names = {str(name) for y in labels for name in np.unique(y)}
+    numbers = [int(name) for name in names - {"-1"} if name.removeprefix("-").isdecimal()]
+    if "-1" in names and numbers and min(numbers) >= 0 and max(numbers) > 1:
+        warn(f"{source}: -1 is read as no label; if it is a class, save y.astype(int) + 1")
+        return "", "-1"
+    if "-1" in names:
+        warn(f"{source}: -1 is read as a class; for no label, save y as strings, with '' for -1")
+    return ("",)
 
 
 def resized(x: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
@@ -175,11 +188,28 @@ def resized(x: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
     return images
 
 
+def measure(source: str, x: np.ndarray) -> np.ndarray:
+    """Each column's minimum and maximum without outliers; if any has some, bounds to clip to."""
+    ranges = np.empty((4, x.shape[1]))
+    for j, column in enumerate(column.astype(np.float64) for column in x.T):
+        distance = np.abs(column - np.median(column))
+        d = np.sort(distance[distance > 0])
+        jump = 10 if 2 * len(d) > len(x) else 50  # a sparse column, such as a pixel's, has gaps
+        d = d[max(3 * len(d) // 4, 20) - 1 :]  # most values lie before the jump, and 20 at least
+        usual = column[distance <= d[:-1][d[1:] > jump * d[:-1]].min(initial=np.inf)]
+        margin = np.ptp(usual) if len(usual) < len(x) else np.inf
+        ranges[:, j] = usual.min(), usual.max(), usual.min() - margin, usual.max() + margin
+    if columns := some(np.flatnonzero(np.isfinite(ranges[3]))):
+        warn(f"{source}: clipped outliers in columns {columns}, counted from 0; codes for gaps?")
+    return ranges if columns else ranges[:2]
+
+
 def scaled(x: np.ndarray, rows: np.ndarray, ranges: np.ndarray) -> np.ndarray:
     """Each column from its range to 0 to 1. A constant column becomes 0, in new rows too."""
-    low, high = ranges
+    low, high, *bounds = ranges
     span = np.where(high > low, high - low, np.inf)
     table = np.empty((len(rows), x.shape[1]), dtype=np.float32)
     for start in range(0, len(rows), 4096):  # in float64, but not all at once
-        table[start : start + 4096] = (x[rows[start : start + 4096]] - low) / span
+        part = x[rows[start : start + 4096]]
+        table[start : start + 4096] = ((part.clip(*bounds) if bounds else part) - low) / span
     return table

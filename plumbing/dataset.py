@@ -5,6 +5,7 @@ import math
 import zlib
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,7 +41,8 @@ class Dataset:
     test: Split  # may be empty
     classes: list[str]  # empty without labels
     skipped: list[str] = field(default_factory=list)  # files that could not be decoded
-    ranges: Tensor | None = None  # of a table: each column's minimum and maximum, 2 x columns
+    ranges: Tensor | None = None  # of a table: how its columns are scaled; see arrays.measure
+    unlabelled: Split | None = None  # training samples without a label, beside those with one
 
     @property
     def testable(self) -> bool:
@@ -59,8 +61,8 @@ def floats(x: Tensor) -> Tensor:
 def checksum(dataset: Dataset) -> int:
     """Tells whether a run meets the data that it began with."""
     value = 0
-    for split in dataset.train, dataset.test:
-        for tensor in split.x, split.y:
+    for split in filter(None, [dataset.train, dataset.test, dataset.unlabelled]):
+        for tensor in split.x, None if dataset.train.y is None else split.y:
             if tensor is not None:
                 value = zlib.crc32(tensor.contiguous().numpy().data, value)
     return value
@@ -71,7 +73,7 @@ class Listing:
     """A split before its samples are read."""
 
     ids: np.ndarray
-    y: np.ndarray | None = None
+    y: np.ndarray | None = None  # labels, or later class numbers, with -1 for no label
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -79,36 +81,58 @@ class Listing:
     def __getitem__(self, index: np.ndarray | slice) -> "Listing":
         return Listing(self.ids[index], None if self.y is None else self.y[index])
 
+    @property
+    def unlabelled(self) -> np.ndarray:
+        """Which samples lack the class number that the others have."""
+        return np.zeros(len(self), dtype=bool) if self.y is None else self.y == -1
+
     def filled(self, x: np.ndarray) -> Split:
         y = None if self.y is None else torch.from_numpy(self.y).long()
         return Split(torch.from_numpy(x), y, self.ids)
 
+    def dataset(self, x: np.ndarray, test: Split, **fields: Any) -> Dataset:
+        """With x as its training samples, of which sample() has put the unlabelled ones last."""
+        n = len(self) - self.unlabelled.sum()
+        rest = Listing(self.ids[n:]).filled(x[n:]) or None
+        return Dataset(self[:n].filled(x[:n]), test, unlabelled=rest, **fields)
+
 
 def number_classes(
-    source: str, train: Listing, test: Listing | None
+    source: str, train: Listing, test: Listing | None, blank: tuple[str, ...] = ("",)
 ) -> tuple[Listing, Listing, list[str]]:
-    """Turn labels into class numbers, by name. Without a test split, hold one out."""
-    names, y = np.unique([] if train.y is None else train.y, return_inverse=True)
-    if len(names) == 1:
-        warn(f"{source} has only one class, {names[0]}, so it counts as unlabelled")
-    if len(names) < 2:
-        return Listing(train.ids), Listing((test or train[:0]).ids), []
-    classes = [str(name) for name in names]
-    train = Listing(train.ids, y)
+    """Turn labels, but for blank ones, into class numbers. Without a test split, hold one out."""
+
+    def names(listing: Listing | None) -> list[str]:
+        found = np.unique([] if listing is None or listing.y is None else listing.y)
+        return [str(name) for name in found if str(name).strip() not in blank]
+
+    def numbered(listing: Listing, classes: list[str]) -> Listing:
+        assert listing.y is not None
+        number = {name: i for i, name in enumerate(classes)}
+        return Listing(listing.ids, np.array([number.get(str(name), -1) for name in listing.y]))
+
+    classes, tested = names(train), names(test)
+    if len(classes) == 1:
+        warn(f"{source} has only one class, {classes[0]}, so it counts as unlabelled")
+    if len(classes) > 1:
+        train = numbered(train, classes)
+    else:  # test labels alone can still score a target domain
+        train, classes = Listing(train.ids), tested if len(tested) > 1 else []
+    if not classes:
+        return train, Listing((test or train[:0]).ids), []
     if test is None:
         return *hold_out(train), classes
-    if test.y is None:
-        warn(f"{source}: the test split has no labels, so there will be no accuracy")
-        return train, test, classes
+    if not tested:
+        warn(f"{source}: the test split has no labels, so no accuracy; without it we hold one out")
+        return train, Listing(test.ids), classes
 
-    number = {name: i for i, name in enumerate(classes)}
-    y = np.array([number.get(str(name), -1) for name in test.y], dtype=np.int64)
-    if (y < 0).any():
-        unknown = ", ".join(str(name) for name in np.unique(test.y[y < 0])[:10])
-        if (y < 0).all():
-            raise Mistake(f"{source}: no test class is a training class ({unknown}); rename them")
-        warn(f"{source}: left out {(y < 0).sum()} test samples of classes not trained: {unknown}")
-    return train, Listing(test.ids, y)[y >= 0], classes
+    test, unknown = numbered(test, classes), ", ".join(sorted(set(tested) - set(classes))[:10])
+    if test.unlabelled.all():
+        raise Mistake(f"{source}: no test class is a training class ({unknown}); rename them")
+    if count := test.unlabelled.sum():
+        why = f"of classes not trained: {unknown}" if unknown else "that have no label"
+        warn(f"{source}: left out {count} test samples {why}")
+    return train, test[~test.unlabelled], classes
 
 
 def hold_out(listing: Listing) -> tuple[Listing, Listing]:
@@ -121,18 +145,19 @@ def hold_out(listing: Listing) -> tuple[Listing, Listing]:
     hashes = np.array([hashlib.sha256(stem).hexdigest()[:12] for stem in stems])
     order = np.lexsort((hashes, listing.y))
     held = np.zeros(len(listing), dtype=bool)
-    for members in np.split(order, np.cumsum(np.bincount(listing.y))):
+    for members in np.split(order, np.cumsum(np.bincount(listing.y + 1)))[1:]:  # not the -1s
         if len(members) > 1:
             held[members[: max(len(members) // 10, 1)]] = True
     return listing[~held], listing[held]
 
 
 def sample(listing: Listing, limit: int | None) -> Listing:
-    """--limit: a uniform sample, blind to labels, and the same whatever --seed is."""
-    if limit is None:
-        return listing
-    order = torch.randperm(len(listing), generator=torch.Generator().manual_seed(0))
-    return listing[np.sort(order[:limit].numpy())]
+    """--limit: a uniform sample of the labelled, and then of the unlabelled, whatever --seed is."""
+    kept = []
+    for rows in np.flatnonzero(~listing.unlabelled), np.flatnonzero(listing.unlabelled):
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+        kept.append(rows[np.sort(order[:limit].numpy())])
+    return listing[np.concatenate(kept)]
 
 
 def check_size(source: str, count: int, shape: tuple[int, ...], itemsize: int = 1) -> None:
@@ -141,21 +166,22 @@ def check_size(source: str, count: int, shape: tuple[int, ...], itemsize: int = 
         raise Mistake(f"{source} would take {size / 2**30:.1f} GiB, over our 16: use {flags}")
 
 
+def join(splits: list[Split]) -> Split:
+    labels = [split.y for split in splits if split.y is not None]
+    y = torch.cat(labels) if len(labels) == len(splits) else None
+    ids = np.concatenate([split.ids for split in splits])
+    return Split(torch.cat([split.x for split in splits]), y, ids)
+
+
 def union(parts: list[Dataset]) -> Dataset:
     """Data sets with the same classes, one after another."""
-
-    def join(splits: list[Split]) -> Split:
-        labels = [split.y for split in splits if split.y is not None]
-        y = torch.cat(labels) if len(labels) == len(splits) else None
-        ids = np.concatenate([split.ids for split in splits])
-        return Split(torch.cat([split.x for split in splits]), y, ids)
-
     return Dataset(
         join([part.train for part in parts]),
         join([part.test for part in parts]),
         max((part.classes for part in parts), key=len),
         [name for part in parts for name in part.skipped],
         parts[0].ranges,
+        join(rest) if (rest := [part.unlabelled for part in parts if part.unlabelled]) else None,
     )
 
 

@@ -19,6 +19,7 @@ def check(path: Path) -> None:
 
 
 def write(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None:
+    """f_train has the features of the labelled samples and then, if it is longer, of the rest."""
     names = np.array(dataset.classes)
     if all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names):
         names = np.array([int(name) for name in names]) if names.itemsize <= 4 * 18 else names
@@ -29,6 +30,11 @@ def write(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None
             arrays[f"{'files' if split.ids.dtype.kind == 'U' else 'rows'}_{key}"] = split.ids
             if split.y is not None:
                 arrays[f"y_{key}"] = names[split.y.numpy()]
+    if (rest := dataset.unlabelled) and len(f_train) > len(dataset.train):
+        ids = "files_train" if "files_train" in arrays else "rows_train"
+        arrays[ids] = np.append(arrays[ids], rest.ids)
+        if "y_train" in arrays:
+            arrays["y_train"] = np.append(arrays["y_train"].astype(str), [""] * len(rest))
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]

@@ -1,6 +1,8 @@
 """Which files of a folder are samples, and of which split and class."""
 
 import os
+import posixpath
+import re
 import unicodedata
 from pathlib import Path
 
@@ -8,16 +10,20 @@ import numpy as np
 
 from plumbing.dataset import Listing, number_classes
 from plumbing.errors import Mistake, warn
+from plumbing.look import some
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
-SUFFIXES |= {".ppm", ".pgm", ".heic", ".heif", ".avif"}  # the last three, to be named as skipped
+SUFFIXES |= {".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".tga", ".pcx", ".qoi"}
+SUFFIXES |= {".heic", ".heif", ".jxl"}  # to be named as skipped
+LITTER = re.compile(r"\.|__MACOSX$|@eaDir$|@__thumb$|[@#$](recycle|(recently-)?snapshot)", re.I)
+UNLABELLED = re.compile(r"(^|/)unlabell?ed/.*", re.I)
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, less what operating systems and notebooks leave there."""
+    """What a folder holds, less what operating systems, file servers and notebooks leave."""
     with os.scandir(folder) as found:
-        visible = [e for e in found if not e.name.startswith(".") and e.name != "__MACOSX"]
+        visible = [entry for entry in found if not LITTER.match(entry.name)]
     return sorted(visible, key=lambda entry: entry.name)
 
 
@@ -51,47 +57,71 @@ def by_class(root: Path, split: str, classes: list[str] | None = None) -> Listin
     names.sort(key=lambda name: (name.rpartition("/")[2], name))
 
     loose = sum("/" not in name for name in names)
+    others = sum(not UNLABELLED.search(name) for name in names) - loose
     labels = None
-    if 2 * loose < len(names):
+    if loose < others:
         if loose:
             warn(f"{folder}: left out {loose} images that are in no class folder")
         names = [name for name in names if "/" in name]
-        labels = [name.partition("/")[0] for name in names]
-        for name in sorted(set(classes) - set(labels)):
+        for name in sorted(set(classes) - {name.partition("/")[0] for name in names}):
             warn(f"{folder / name} has no images, so it is no class there")
-    elif loose < len(names):
+        labels = ["" if UNLABELLED.search(name) else name.partition("/")[0] for name in names]
+    elif others:
         warn(
             f"{folder} counts as unlabelled: {loose} of {len(names)} images are in no class folder"
         )
-    ids = np.array([f"{split}/{name}" if split else name for name in names], dtype=str)
+    ids = np.array([posixpath.join(split, name) for name in names], dtype=str)
     if labels is None:
         return Listing(ids)
     # macOS and other systems spell an accent differently.
     return Listing(ids, np.array([unicodedata.normalize("NFC", label) for label in labels]))
 
 
+def unwrap(names: list[str], folder: str = "") -> str:
+    """The folder, or the one further down in which its images first part into splits or classes."""
+    inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
+    paths = [UNLABELLED.sub(r"\1", name).split("/")[:-1] for name in inside]
+    common = os.path.commonprefix([path for path in paths if path])
+    deeper = [name.count("/") > len(common) for name in inside if not UNLABELLED.search(name)]
+    return posixpath.join(folder, *common, "") if 2 * sum(deeper) > len(deeper) else folder
+
+
 def layout(root: Path) -> tuple[Listing, Listing, list[str]]:
     """A user's folder: given splits, class folders, or images alone."""
-    found = subfolders(root)
-    trains = [name for name in found if name.lower() in TRAIN]
-    tests = [name for word in TEST for name in found if name.lower() == word]
+    names = pictures(root)
+    top = unwrap(names)
+    found = subfolders(root / top)
+    trains = [f"{top}{name}/" for name in found if name.lower() in TRAIN]
+    tests = [f"{top}{name}/" for word in TEST for name in found if name.lower() == word]
     # Beside bus/ and car/, a train/ that holds only images is a class.
-    split = trains[0] if trains and (tests or subfolders(root / trains[0])) else ""
-    train, test = by_class(root, split), None
+    split = trains[0] if trains and (tests or subfolders(root / trains[0])) else top
+    inner, tests = unwrap(names, split), [] if split == top else tests
+    train = by_class(root, inner)
     if len(train) == 0:
         raise Mistake(f"--dataset: no images in {root / split}")
+    classes = set() if train.y is None else set(train.y) - {""}
 
-    if split:
-        others = {name: by_class(root, name) for name in tests}
-        # A labelled val/ goes before an unlabelled test/.
-        best = min(tests, key=lambda n: (len(others[n]) == 0, others[n].y is None), default=None)
-        test = others[best] if best and len(others[best]) > 0 else None
-        for name in found:
-            if name not in (split, best) and pictures(root / name):
-                warn(f"{root / name} is not used; the splits are train/, and test/ or else val/")
-    elif any("train" in name.lower() and subfolders(root / name) for name in found):
-        warn(f"{root}: {', '.join(found[:5])} count as classes; name splits train/ and test/")
-    return number_classes(str(root), train, test)
+    others = {}
+    for name in tests:
+        other = by_class(root, name if inner == split else unwrap(names, name))
+        labels = set() if other.y is None else set(other.y)
+        # A test/ of images alone is there to be embedded, but these only lack their classes.
+        classless = len(labels) == 1 or (not labels and name[len(top) :].lower().startswith("val"))
+        if len(other) > 0 and not (classless and len(classes) > 1 and not labels & classes):
+            others[name] = other
+    # A labelled val/ goes before an unlabelled test/.
+    best = min(others, key=lambda name: others[name].y is None, default=inner)
+    if tests and not others and len(classes) > 1:
+        warn(f"{root / tests[0]} has no class folders, so we hold out a tenth of {root / split}")
+
+    rest = {n for n in names if not n.startswith((inner, best, *([] if others else tests)))}
+    pool = sorted(n for n in rest if UNLABELLED.search(n) and not n.startswith(tuple(tests)))
+    unused = {n.removeprefix(split).removeprefix(top).split("/")[0] for n in rest.difference(pool)}
+    if unused:
+        verb = "is" if len(unused) == 1 else "are"
+        warn(f"{root}: {some(sorted(unused))} {verb} not used; we read train/, and test/ or val/")
+    y = None if train.y is None else np.array([*train.y, *[""] * len(pool)])
+    return number_classes(str(root), Listing(np.array([*train.ids, *pool]), y), others.get(best))
 
 
 def keep_out(folder: Path, outputs: dict[str, str | None]) -> None:

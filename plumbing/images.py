@@ -3,23 +3,27 @@
 import contextlib
 import hashlib
 import os
+import re
 import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from torch.utils.data import DataLoader
 
 from plumbing.dataset import Dataset, Listing, check_size, sample
 from plumbing.devices import cores
 from plumbing.errors import Mistake, warn
-from plumbing.files import atomic
+from plumbing.files import atomic, locked
 from plumbing.flags import digest
+from plumbing.look import some
 from plumbing.progress import live
 
-FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+# Not all of Pillow's formats: for some it would start another program.
+KINDS = "JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000", "QOI", "PCX", "TGA"
+FORMATS = tuple(kind for kind in KINDS if kind in Image.registered_extensions().values())
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's history can be long
 
 
 def square(image: Image.Image, size: int) -> np.ndarray:
@@ -33,12 +37,16 @@ def decode(path: str, size: int) -> np.ndarray:
     image: Image.Image
     with Image.open(path, formats=FORMATS) as image:
         image.draft(None, (8 * size, 8 * size))  # a large JPEG is decoded at a fraction of its size
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with contextlib.suppress(Exception):  # it turns the image, and then may trip on other tags
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
-            grey = np.asarray(image)
-            white = 1 if image.mode == "F" else 65535
+            grey, tiff = np.asarray(image), getattr(image, "tag_v2", {})
+            white = 1 if image.mode == "F" else 4095 if tiff.get(258) == (12,) else 65535  # bits
             if not 0 <= grey.min() <= grey.max() <= white:
                 raise ValueError(f"its values are not in 0 to {white}")
+            if tiff.get(262) == 0:  # min-is-white, which Pillow inverts only up to 8 bits
+                grey = white - grey
             if "transparency" in image.info:
                 grey = np.where(grey == image.info["transparency"], white, grey)
             image = Image.fromarray((grey * np.float32(255 / white)).round().astype(np.uint8))
@@ -57,9 +65,10 @@ def decode_each(paths: list[str], size: int) -> list[np.ndarray | str]:
             with warnings.catch_warnings(action="ignore"):  # Pillow's, on odd metadata
                 results.append(decode(path, size))
         except UnidentifiedImageError:
-            results.append(f"it is none of {', '.join(FORMATS)}")
+            results.append(f"damaged, or an unsupported kind of {Path(path).suffix.lower()} file")
         except Exception as error:  # Pillow's decoders raise many kinds
-            results.append(str(error) or type(error).__name__)
+            reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            results.append(re.sub(r" \(.*?\)", "", reason))  # without what differs by file
     return results
 
 
@@ -90,26 +99,33 @@ def decode_all(paths: list[str], size: int) -> dict[str, np.ndarray]:
 
 def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
     """decode_all, from the cache if that is sound and was made from these very files."""
-    state = hashlib.sha256()
+    state = hashlib.sha256(b"2")  # count this up when decode() gives other pixels
     for path in paths:
         state.update(ascii(path).encode())
         with contextlib.suppress(OSError):  # a missing file is named when it fails to decode
             stat = os.stat(path)
             state.update(f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}".encode())
 
-    cache.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{cache}.lock"):  # one process decodes, and the others find its cache
-        try:
-            with open(cache, "rb") as file, np.load(file) as stored:
-                if stored["state"] == state.hexdigest():
-                    return {key: stored[key] for key in ("x", "bad", "reasons")}
-        except Exception:  # missing or damaged, in whichever way: it is rebuilt
-            pass
-        print(f"decoding {len(paths):,} images, once", flush=True)
-        arrays = decode_all(paths, size)
-        with atomic(cache) as out:
-            np.savez(out, state=state.hexdigest(), **arrays)  # type: ignore[arg-type]
+    def stored() -> dict[str, np.ndarray] | None:
+        # Missing or damaged, in whichever way: it is rebuilt. So too if a failed file now reads.
+        with contextlib.suppress(Exception), open(cache, "rb") as file, np.load(file) as old:
+            again = (decode_each([paths[i]], size)[0] for i in old["bad"])
+            if old["state"] == state.hexdigest() and all(isinstance(r, str) for r in again):
+                return {key: old[key] for key in ("x", "bad", "reasons")}
+        return None
+
+    if arrays := stored():
         return arrays
+    try:
+        with locked(Path(f"{cache}.lock")):  # one process decodes, and the others find its cache
+            if not (arrays := stored()):
+                print(f"decoding {len(paths):,} images, once", flush=True)
+                arrays = decode_all(paths, size)
+                with atomic(cache) as out:
+                    np.savez(out, state=state.hexdigest(), **arrays)  # type: ignore[arg-type]
+    except Mistake as error:
+        warn(f"the images will be decoded on every run: {error}")
+    return arrays or decode_all(paths, size)
 
 
 def read(
@@ -131,13 +147,14 @@ def read(
     paths = [os.path.join(root, name) for name in names]
     arrays = cached(paths, size, data_dir / "cache" / f"{key}.npz")
 
-    for i, reason in zip(arrays["bad"], arrays["reasons"], strict=True):
-        warn(f"skipped {paths[i]}: {reason}")
+    for reason in np.unique(arrays["reasons"]):
+        files = [paths[i] for i in arrays["bad"][arrays["reasons"] == reason]]
+        warn(f"skipped {some(files, 5)}: {reason}")
     good = np.ones(len(names), dtype=bool)
     good[arrays["bad"]] = False
     train, test = train[good[: len(train)]], test[good[len(train) :]]
-    if len(train) == 0:
+    if train.unlabelled.all():
         raise Mistake(f"no training image in {root} could be decoded")
     x_train, x_test = np.split(arrays["x"], [len(train)])
     skipped = [names[i] for i in arrays["bad"]]
-    return Dataset(train.filled(x_train), test.filled(x_test), classes, skipped)
+    return train.dataset(x_train, test.filled(x_test), classes=classes, skipped=skipped)

@@ -7,7 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import SCRIPTS, log, refusal, run, save_images, textures, train
+from helpers import (
+    QUICK,
+    SCRIPTS,
+    interrupted_after,
+    log,
+    refusal,
+    run,
+    save_images,
+    textures,
+    train,
+)
 from test_faults import Trap
 
 from plumbing import arrays
@@ -24,7 +34,7 @@ def read(**changes):
     "changes",
     [
         {"y_train": Y + 7},
-        {"y_train": 2 * Y - 1},
+        {"y_train": 2 * Y - 3},
         {"y_train": Y[:, None].astype(np.uint8)},
         {"y_train": Y.astype(float)},
         {"y_train": np.array(["ant", "bee", "cat", "é"])[Y]},
@@ -101,10 +111,21 @@ def test_an_npz_past_the_limit_is_refused_from_its_header():
 
 
 def test_a_csv_gets_a_line_of_numpy_that_works():
-    Path("my table.csv").write_text('\ufeffa,b,kind\r\n1,2.5,"x, y"\r\n3,4,z\r\n')
+    Path("my table.csv").write_text('\ufeffa,b,kind\r\n1,2.5,"x, y"\r\n3,4,C#\r\n', "utf-8")
     exec(refusal("train_ssl", "--dataset", "my table.csv").split("column: ")[1], {"np": np})
     table = np.load("table.npz")
-    assert table["x_train"].tolist() == [[1, 2.5], [3, 4]] and table["y_train"][0] == "x, y"
+    assert table["x_train"].tolist() == [[1, 2.5], [3, 4]] and list(table["y_train"]) == [
+        "x, y",
+        "C#",
+    ]
+
+
+def test_an_archive_or_an_npy_gets_advice():
+    for name in "photos.zip", "photos.tar", "photos.tar.gz":
+        assert "unpack it" in refusal("train_ssl", "--dataset", name)
+    np.save("x.npy", X)
+    exec(refusal("train_ssl", "--dataset", "x.npy").split("y_train: ")[1], {"np": np})
+    assert (np.load("data.npz")["x_train"] == X).all()
 
 
 def table(name="t.npz", change=lambda x: x, seed=0):
@@ -169,3 +190,49 @@ def test_a_gap_in_a_table_is_named_by_row_and_column(value):
 def test_what_needs_images_is_refused_on_a_table():
     assert "--views dacl" in refusal("train_ssl", "--dataset", table(), "--views", "simsiam+dacl")
     assert "--arch mlp" in refusal("train_sup", "--dataset", table(), "--arch", "small")
+
+
+def test_an_image_checkpoint_on_a_table_is_not_sent_to_a_flag_that_probe_lacks():
+    train("train_ssl", "--dataset", save_images("a.npz"), *QUICK, "--epochs", 0)
+    line = refusal("probe", "--checkpoint", "out", "--dataset", table())
+    assert "trained on images" in line and "--arch" not in line
+
+
+@pytest.mark.parametrize(
+    "codes", [[999], [-999, 1e9, 999], [9999] * 12], ids=["one", "both ends", "a twentieth"]
+)
+def test_outliers_leave_the_other_rows_their_scale(codes, capsys):
+    def spoil(x):
+        x[:, 3] = np.arange(300) % 5 == 0  # mostly 0
+        x[:40] = x[40:80]  # so that the rows below hold every extreme
+        x[: len(codes), [1, 3]] = np.array(codes)[:, None]
+        return x
+
+    raw = np.load(table(change=spoil))["x_train"]
+    x = arrays.read(Path("t.npz"), 32, None).train.x.numpy()
+    expected = (raw - raw[40:].min(0))[40:, :5] / np.ptp(raw[40:, :5], axis=0)
+    np.testing.assert_allclose(x[40:, :5], expected, atol=1e-6)
+    np.testing.assert_allclose(x[: len(codes), 1], np.where(np.array(codes) > 0, 2, -1), atol=1e-6)
+    assert "outliers in columns 1, 3," in capsys.readouterr().err
+
+
+def test_skewed_sparse_and_rare_columns_keep_their_whole_range(capsys):
+    rng = np.random.default_rng(0)
+    skewed = rng.lognormal(size=(2000, 20))
+    x = np.hstack([skewed, skewed * (rng.random((2000, 20)) < 0.02), skewed > 15, skewed.round()])
+    assert (arrays.measure("t", x) == [x.min(0), x.max(0)]).all() and not capsys.readouterr().err
+
+
+def test_a_continued_run_keeps_the_ranges_with_which_it_began(monkeypatch):
+    def spoil(x):
+        x[0, 0] = 999
+        return x
+
+    flags = ["--dataset", table(change=spoil), *SMALL]
+    with monkeypatch.context() as patch, interrupted_after(1):
+        patch.setattr(arrays, "measure", lambda source, x: np.array([x.min(0), x.max(0)]))
+        assert run("train_sup", *flags, "--out", "out").returncode == 130
+    train("train_sup", *flags)
+    train("train_sup", *flags, out="new")
+    old, new = (torch.load(f"{out}/checkpoint.pt")["ranges"] for out in ("out", "new"))
+    assert len(log()) == 2 and old[1, 0] == 999 and new[1, 0] < 8

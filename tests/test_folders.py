@@ -1,7 +1,9 @@
 """Folders of images, as people really have them."""
 
+import errno
 import os
 import shutil
+import struct
 import unicodedata
 from pathlib import Path
 
@@ -9,11 +11,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import QUICK, SCRIPTS, log, refusal, run, save_folder, snapshot, train
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import data
 import train_ssl
-from plumbing import images
+from plumbing import files, images
+from plumbing.dataset import checksum
 
 
 def load(folder, *flags):
@@ -46,6 +49,26 @@ def saver(array, mode=None, **options):
     return lambda path: (image.convert(mode) if mode else image).save(path, quality=98, **options)
 
 
+def mistyped(path):
+    """Orientation 6, beside a resolution that is stored as text."""
+    tags = struct.pack("<HHI4s", 274, 3, 1, b"\6") + struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4)
+    Image.fromarray(np.rot90(COLOUR)).save(path, exif=exif, quality=98)
+
+
+def tiff(pixels, bits, photometric):
+    """A grey TIFF of 64 x 64, in forms that Pillow does not write."""
+    digits = np.unpackbits(pixels.astype(">u2")[..., None].view(np.uint8), axis=2)[..., -bits:]
+    body = np.packbits(digits).tobytes() if bits == 12 else pixels.astype("<u2").tobytes()
+    tags = {256: 64, 257: 64, 258: bits, 259: 1, 262: photometric, 273: 110, 278: 64}
+    fields = [struct.pack("<HHII", tag, 4, 1, v) for tag, v in (tags | {279: len(body)}).items()]
+    return lambda path: path.write_bytes(
+        b"II*\0\x08\0\0\0\x08\0" + b"".join(fields) + bytes(4) + body
+    )
+
+
+HISTORY = PngImagePlugin.PngInfo()
+HISTORY.add_itxt("XML:com.adobe.xmp", "<li>edit</li>" * 100_000, zip=True)
 RGBA = quarters([[200, 30, 30, 255], [30, 200, 30, 255], [30, 30, 200, 255], [0, 0, 0, 0]])
 FILES = {
     "IMG_1.JPG": (saver(COLOUR), COLOUR),
@@ -65,11 +88,20 @@ FILES = {
     "16-bit.tif": (saver((GREY.astype(np.uint16) * 257).astype(">u2")), GREY),
     "16-bit-clear.png": (saver(quarters([0, 15420, 33410, 7], np.uint16), transparency=7), GREY),
     "float.tif": (saver(GREY / np.float32(255)), GREY),
+    "12-bit.tif": (tiff(GREY * (4095 / 255), 12, photometric=1), GREY),
+    "min-is-white.tif": (tiff(65535 - GREY * 257.0, 16, photometric=0), GREY),
+    "mistyped.jpg": (mistyped, COLOUR),
+    "history.png": (saver(COLOUR, pnginfo=HISTORY), COLOUR),
+    "a.avif": (saver(COLOUR), COLOUR),
+    "a.jp2": (saver(COLOUR), COLOUR),
+    "a.tga": (saver(COLOUR), COLOUR),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_an_ordinary_file_gives_the_picture_that_a_viewer_shows(name):
+    if Path(name).suffix.lower() not in Image.registered_extensions():
+        pytest.skip("this Pillow lacks the format")
     save, shown = FILES[name]
     Path("photos").mkdir()
     save(Path("photos", name))
@@ -81,6 +113,7 @@ def test_an_ordinary_file_gives_the_picture_that_a_viewer_shows(name):
 def test_litter_is_no_class_and_no_sample(capsys):
     clean = load(save_folder("photos", {"a": 12, "b": 12}))
     save_folder("photos", {".ipynb_checkpoints": 1, "a/.thumbnails": 1, "__MACOSX/a": 1})
+    save_folder("photos", {"a/@eaDir/0-0.png": 1, "#recycle/b": 1, "$RECYCLE.BIN": 1})
     for name in ".DS_Store", "a/._a.jpg", "a/Thumbs.db", "b/notes.txt", "README.md":
         Path("photos", name).write_text("litter")
     Path("photos/a/loop").symlink_to(".")
@@ -133,6 +166,14 @@ def test_classes_are_matched_by_name(capsys):
         (". a b c", "a b c", (27, 3), "left out 10 images"),
         (". edited", "", (20, 0), "counts as unlabelled"),
         ("images", "", (10, 0), "only one class"),
+        ("train/a/images train/b/images val/images test/images", "a b", (18, 2), "hold out"),
+        ("train/a train/b val", "a b", (18, 2), "hold out"),
+        ("train/a train/b test/images val/b", "a b", (20, 10), "test is not used"),
+        ("train/a train/b test/a/2019 test/a/2020", "a b", (20, 20), ""),
+        ("train/images test/images", "", (10, 10), "only one class"),
+        ("train/unlabelled test/unlabelled", "", (10, 10), ""),
+        ("train/train/a train/train/b test/test/a test/test/b", "a b", (20, 20), ""),
+        (". data/a data/b", "a b", (18, 2), "0-9.png are not used"),
     ],
 )
 def test_a_layout_is_read_as_meant_or_gets_a_warning(folders, classes, sizes, warning, capsys):
@@ -140,6 +181,63 @@ def test_a_layout_is_read_as_meant_or_gets_a_warning(folders, classes, sizes, wa
     assert dataset.classes == classes.split() and (len(dataset.train), len(dataset.test)) == sizes
     said = capsys.readouterr().err
     assert warning in said and bool(said) == bool(warning)
+
+
+@pytest.mark.parametrize("folders", ["a b", "train/a train/b test/a test/b", "a b unlabelled"])
+def test_folders_that_wrap_the_data_change_nothing(folders):
+    inner = load(save_folder("archive/v1/data", dict.fromkeys(folders.split(), 10)))
+    Path("archive/annotations").mkdir()
+    outer = load("archive")
+    assert outer.classes == ["a", "b"] and checksum(outer) == checksum(inner)
+    assert all(Path("archive", name).is_file() for name in outer.train.ids)
+
+
+@pytest.mark.parametrize(
+    ("paths", "names"),
+    [
+        ("/o/amazon/images /o/dslr/images /p/webcam/images", "amazon dslr webcam"),
+        ("/a/x/data.npz /b/x/data.npz /a/y/data.npz", "a-x b-x y"),
+        ("/a/site.v1 /a/site.v2 /a/other.npz mnist", "site.v1 site.v2 other mnist"),
+    ],
+)
+def test_domains_that_share_a_last_name_go_by_what_differs(paths, names):
+    assert data.domain_names(paths.split()) == names.split()
+
+
+def test_many_files_that_fail_for_one_reason_make_one_line(capsys):
+    save_folder("photos", {".": 3})
+    for i in range(30):
+        Path(f"photos/{i}.heic").write_bytes(b"....ftypheic" + bytes(i))
+    assert len(load("photos").skipped) == 30
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "and 25 more" in line and "unsupported kind of .heic" in line
+
+
+def failing(number):
+    def fail(*args, **options):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+def test_a_file_that_failed_in_passing_is_tried_again(monkeypatch):
+    real = images.decode
+    with monkeypatch.context() as patch:
+        flaky = failing(errno.EIO)
+        patch.setattr(images, "decode", lambda p, size: flaky() if "0-1" in p else real(p, size))
+        assert load(save_folder("photos", {".": 5})).skipped == ["0-1.png"]
+    assert len(load("photos").train) == 5
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.ENOLCK])
+def test_a_data_dir_that_is_read_only_or_has_no_locks_is_read(number, monkeypatch, capsys):
+    before = load(save_folder("photos", {".": 5}))
+    monkeypatch.setattr(files, "FileLock", failing(number))
+    assert checksum(load("photos")) == checksum(before) and not capsys.readouterr().err
+    assert len(load(save_folder("others", {".": 7})).train) == 7
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("warning") and "datasets" in line and "--data-dir" in line
+    assert "--data-dir" in refusal("train_ssl", "--dataset", "usps")
 
 
 def test_a_tenth_of_each_class_is_held_out_whatever_the_seed_and_limit():
