@@ -160,6 +160,13 @@ def all_samples(dataset: Dataset) -> Split:
     return join([dataset.train, dataset.unlabelled]) if dataset.unlabelled else dataset.train
 
 
+def labelled_samples(dataset: Dataset) -> Split:
+    """What a loss that needs labels sees."""
+    if dataset.unlabelled:
+        say(f"leaving out {len(dataset.unlabelled):,} unlabelled samples: this run needs labels")
+    return dataset.train
+
+
 def stored_ranges(args: Namespace, columns: int) -> Tensor | None:
     """The scaling with which the run in --out began, if that run is to be continued."""
     out = getattr(args, "out", None)

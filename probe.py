@@ -80,6 +80,7 @@ def score(
         "linear": accuracy(logits, y_test),
         "knn": accuracy(votes, y_test[asked]),
         "class_mean": accuracy(closeness, y_test),  # Table 12
+        **basis(y_test),
     }
     if r >= 100:
         scores["linear_top5"] = accuracy(logits, y_test, top=5)
@@ -89,12 +90,19 @@ def score(
     return scores
 
 
+def basis(y_test: Tensor) -> dict[str, Any]:
+    """The number of test samples, and the accuracy of always guessing their largest class."""
+    largest = 100 * y_test.bincount().max().item() / len(y_test)
+    return {"test_size": len(y_test), "largest_class": round(largest, 2)}
+
+
 def transfer_pairs(domains: dict[str, Dataset], source: str | None) -> dict[str, list[str]]:
     """The targets of each source. A domain without labels joins the pre-training only."""
+    scored = [name for name, d in domains.items() if d.test.y is not None and len(d.test) > 0]
     pairs = {
-        name: [other for other in domains if other != name and domains[other].testable]
+        name: [other for other in scored if other != name]
         for name in domains
-        if domains[name].classes and source in (None, name)
+        if domains[name].train.y is not None and source in (None, name)
     }
     if not any(pairs.values()):
         raise Mistake(
@@ -105,9 +113,10 @@ def transfer_pairs(domains: dict[str, Dataset], source: str | None) -> dict[str,
 
 def transfer(model: Encoder, domains: dict[str, Dataset], args: Namespace) -> dict[str, Any]:
     """B.4: fit a head on each source alone, and test it on each other domain."""
-    tests = {name: embed(model, d.test) for name, d in domains.items() if d.testable}
-    pairs = {}
-    for source, targets in transfer_pairs(domains, args.source).items():
+    plan, pairs = transfer_pairs(domains, args.source), {}
+    scored = [name for name in domains if any(name in targets for targets in plan.values())]
+    tests = {name: embed(model, domains[name].test) for name in scored}
+    for source, targets in plan.items():
         f_test = torch.cat([tests[target] for target in targets])
         if args.loss in BASELINES:
             scores = project(model, f_test)
@@ -122,7 +131,8 @@ def transfer(model: Encoder, domains: dict[str, Dataset], args: Namespace) -> di
         for target, part in zip(targets, scores.split(sizes), strict=True):
             pairs[f"{source}->{target}"] = accuracy(part, domains[target].test.labels)
     average = round(sum(pairs.values()) / len(pairs), 2)
-    return {"domains": list(domains), "pairs": pairs, "average": average}
+    bases = {name: basis(domains[name].test.labels) for name in scored}
+    return {"domains": list(domains), "pairs": pairs, "average": average, "tests": bases}
 
 
 def settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -148,7 +158,7 @@ def restore(checkpoint: dict[str, Any]) -> Encoder:
 
 def is_own(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> bool:
     """Whether this is the run's data, under its old name or moved."""
-    if getattr(args, "noise", None) and dataset.classes:
+    if getattr(args, "noise", None) and dataset.train.y is not None:
         dataset, _ = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
     same_name = args.dataset == checkpoint["args"]["dataset"]
     return same_name or checksum(dataset) == checkpoint["checksum"]
@@ -156,7 +166,9 @@ def is_own(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> boo
 
 def check_unchanged(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> None:
     if args.limit == checkpoint["args"]["limit"] and checksum(dataset) != checkpoint["checksum"]:
-        warn("the data has changed since this run, which may have trained on today's test samples")
+        cause = "" if "code" in checkpoint else " (or specl 0.1.0 misread it)"
+        risk = "which may have trained on today's test samples"
+        warn(f"the data has changed since this run{cause}, {risk}")
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
@@ -235,6 +247,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         say(summary(scores))
     if given.export:
         features = features or [embed(model, dataset.train), embed(model, dataset.test)]
+        if dataset.unlabelled:
+            features[0] = torch.cat([features[0], embed(model, dataset.unlabelled)])
         export.write(Path(given.export), dataset, *features)
     return scores
 

@@ -29,7 +29,7 @@ from model import ARCHS, Encoder, Muon, cosine
 from plumbing import devices, flags, runs
 from plumbing.batches import batches, fit_batch_size
 from plumbing.devices import gather
-from plumbing.errors import Mistake, is_main, launch
+from plumbing.errors import Mistake, is_main, launch, one_line, say, some
 from plumbing.flags import FRACTION, NOT_NEGATIVE, POSITIVE
 from specl import diagnostics, focal_loss, gce_loss, infonce_loss, spectral_loss
 
@@ -92,7 +92,10 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
 
     dataset = data.load(args.dataset, args)
     dataset, noise_rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
-    train, labels = dataset.train.to(device), dataset.train.labels.to(device)
+    if args.noise_type == "pair" and args.noise > 0:  # by name, so a folder 1 is followed by 10
+        pairs = zip(dataset.classes, dataset.classes[1:] + dataset.classes[:1], strict=True)
+        say(one_line("pair noise moves " + some([f"{a} -> {b}" for a, b in pairs], 20)))
+    train, labels = data.labelled_samples(dataset).to(device), dataset.train.labels.to(device)
     args.batch_size = fit_batch_size(train, args)  # of all processes together
     steps = args.epochs * (len(train) // args.batch_size)
     (view,) = augment.choose(

@@ -65,7 +65,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         dist.init_process_group(backend, timeout=devices.PATIENCE, device_id=gpu)
 
     dataset = data.load(args.dataset, args)
-    train = dataset.train.to(device)
+    train = data.all_samples(dataset).to(device)  # with a label or without
     args.batch_size = fit_batch_size(train, args)  # of all processes together
     steps = args.epochs * (len(train) // args.batch_size)
     views = augment.choose(
@@ -95,7 +95,9 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     )
     schedule = cosine(optimizer, steps, args.warmup)
 
-    run = runs.start(args, dataset, views, model, optimizer, schedule, scaler, leave=False)
+    run = runs.start(
+        args, dataset, views, model, optimizer, schedule, scaler, leave=False, train=train
+    )
     if run.result:  # it was finished before; an interrupted run continues at run.epoch
         return run.result
     with run:

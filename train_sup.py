@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         dist.init_process_group(backend, timeout=devices.PATIENCE, device_id=gpu)
 
     dataset = data.load(args.dataset, args)
-    train, labels = dataset.train.to(device), dataset.train.labels.to(device)
+    train, labels = data.labelled_samples(dataset).to(device), dataset.train.labels.to(device)
     args.batch_size = fit_batch_size(train, args)  # of all processes together
     steps = args.epochs * (len(train) // args.batch_size)
     (view,) = augment.choose(

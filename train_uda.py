@@ -67,11 +67,13 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     names = [data.locate(name) for name in args.domains or [args.dataset]]
     args.domains = data.DOMAINS.get(names[0], names) if len(names) == 1 else names
     args.dataset = args.domains[0]
-    stems = [Path(name).stem for name in args.domains]
+    stems = data.domain_names(args.domains)
     if len(set(stems)) < max(len(stems), 2):
         raise Mistake(f"adaptation needs two or more --domains of different names, not {stems}")
     if args.source and args.source not in stems:
-        args.source = Path(args.source).stem
+        by_path = dict(zip(args.domains, stems, strict=True))
+        path = Path(args.source).expanduser()
+        args.source = by_path.get(str(path.resolve()), path.stem)
     if args.source not in stems and (args.source or args.loss == "ce"):
         raise Mistake(f"--source must be one of {', '.join(stems)}")
     recipe = data.recipe(*args.domains, fast=args.recipe == "fast")
@@ -99,7 +101,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     probe.transfer_pairs(domains, args.source)  # if there is no pair to test, say so now
     baseline = args.loss == "ce"  # a classifier, which never sees a target's image
     dataset = domains[args.source] if baseline else union(list(domains.values()))
-    train = dataset.train.to(device)
+    train = (data.labelled_samples(dataset) if baseline else data.all_samples(dataset)).to(device)
     args.batch_size = fit_batch_size(train, args)  # of all processes together
     steps = args.epochs * (len(train) // args.batch_size)
     (view,) = augment.choose(
@@ -130,7 +132,9 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     )
     schedule = cosine(optimizer, steps, args.warmup)
 
-    run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler, leave=False)
+    run = runs.start(
+        args, dataset, [view], model, optimizer, schedule, scaler, leave=False, train=train
+    )
     if run.result:  # it was finished before; an interrupted run continues at run.epoch
         return run.result
     with run:

@@ -13,9 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from plumbing.dataset import MAX_BYTES, Dataset, Listing, check_size, number_classes, sample
-from plumbing.errors import Mistake, warn
+from plumbing.errors import Mistake, some, warn
 from plumbing.images import square
-from plumbing.look import some
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 EXPORTED = ("files_", "rows_")  # what probe.py --export adds to them
@@ -199,7 +198,7 @@ def measure(source: str, x: np.ndarray) -> np.ndarray:
         usual = column[distance <= d[:-1][d[1:] > jump * d[:-1]].min(initial=np.inf)]
         margin = np.ptp(usual) if len(usual) < len(x) else np.inf
         ranges[:, j] = usual.min(), usual.max(), usual.min() - margin, usual.max() + margin
-    if columns := some(np.flatnonzero(np.isfinite(ranges[3]))):
+    if columns := some(np.flatnonzero(np.isfinite(ranges[3])).tolist()):
         warn(f"{source}: clipped outliers in columns {columns}, counted from 0; codes for gaps?")
     return ranges if columns else ranges[:2]
 

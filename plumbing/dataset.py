@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plumbing.errors import Mistake, warn
+from plumbing.errors import Mistake, some, warn
 
 MAX_BYTES = 16 * 2**30
 
@@ -46,7 +46,7 @@ class Dataset:
 
     @property
     def testable(self) -> bool:
-        return self.test.y is not None and len(self.test) > 0
+        return self.train.y is not None and self.test.y is not None and len(self.test) > 0
 
     @property
     def shape(self) -> list[int]:
@@ -83,7 +83,6 @@ class Listing:
 
     @property
     def unlabelled(self) -> np.ndarray:
-        """Which samples lack the class number that the others have."""
         return np.zeros(len(self), dtype=bool) if self.y is None else self.y == -1
 
     def filled(self, x: np.ndarray) -> Split:
@@ -126,7 +125,7 @@ def number_classes(
         warn(f"{source}: the test split has no labels, so no accuracy; without it we hold one out")
         return train, Listing(test.ids), classes
 
-    test, unknown = numbered(test, classes), ", ".join(sorted(set(tested) - set(classes))[:10])
+    test, unknown = numbered(test, classes), some(sorted(set(tested) - set(classes)))
     if test.unlabelled.all():
         raise Mistake(f"{source}: no test class is a training class ({unknown}); rename them")
     if count := test.unlabelled.sum():

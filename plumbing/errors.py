@@ -41,6 +41,11 @@ def one_line(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
+def some(items: list[str] | list[int], most: int = 10) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
 def launch(main: Callable[[], object]) -> None:
     """Run a script's main function. Only a fault of ours ends in a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack τ, or a folder's letters

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from plumbing.dataset import Dataset
+from plumbing.dataset import Dataset, Split, join
 from plumbing.errors import Mistake, say
 from plumbing.files import atomic
 
@@ -23,18 +24,17 @@ def write(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None
     names = np.array(dataset.classes)
     if all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names):
         names = np.array([int(name) for name in names]) if names.itemsize <= 4 * 18 else names
-    arrays = {}
-    for key, split, features in ("train", dataset.train, f_train), ("test", dataset.test, f_test):
+    arrays, train = {}, dataset.train
+    if (rest := dataset.unlabelled) and len(f_train) > len(train):
+        numbers = names.dtype.kind == "i" and names.min() >= 0 and names.max() > 1
+        names = np.array([*names, -1 if numbers else ""])  # what --dataset reads as no label
+        train = join([train, Split(rest.x, torch.full((len(rest),), -1), rest.ids)])
+    for key, split, features in ("train", train, f_train), ("test", dataset.test, f_test):
         if len(split) > 0:
             arrays[f"x_{key}"] = features.cpu().numpy()
             arrays[f"{'files' if split.ids.dtype.kind == 'U' else 'rows'}_{key}"] = split.ids
             if split.y is not None:
                 arrays[f"y_{key}"] = names[split.y.numpy()]
-    if (rest := dataset.unlabelled) and len(f_train) > len(dataset.train):
-        ids = "files_train" if "files_train" in arrays else "rows_train"
-        arrays[ids] = np.append(arrays[ids], rest.ids)
-        if "y_train" in arrays:
-            arrays["y_train"] = np.append(arrays["y_train"].astype(str), [""] * len(rest))
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,8 +24,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise Mistake(f"cannot write {path}: {error.strerror}; mend that and run again") from error
     finally:
-        with suppress(OSError):  # it is gone, or the disk is read-only
-            partial.unlink()
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -35,8 +34,7 @@ def locked(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path).acquire()
     except (OSError, NotImplementedError) as error:  # the second, on a disk without locks
-        raise Mistake(
-            f"cannot write or lock in {path.parent} ({error}); set --data-dir to a local folder"
-        ) from error
+        remedy = "set --data-dir to a local folder"
+        raise Mistake(f"cannot write or lock in {path.parent} ({error}); {remedy}") from error
     with lock:
         yield

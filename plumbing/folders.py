@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from plumbing.dataset import Listing, number_classes
-from plumbing.errors import Mistake, warn
-from plumbing.look import some
+from plumbing.errors import Mistake, some, warn
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 SUFFIXES |= {".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".tga", ".pcx", ".qoi"}
@@ -58,7 +57,7 @@ def by_class(root: Path, split: str, classes: list[str] | None = None) -> Listin
 
     loose = sum("/" not in name for name in names)
     others = sum(not UNLABELLED.search(name) for name in names) - loose
-    labels = None
+    y = None
     if loose < others:
         if loose:
             warn(f"{folder}: left out {loose} images that are in no class folder")
@@ -66,15 +65,11 @@ def by_class(root: Path, split: str, classes: list[str] | None = None) -> Listin
         for name in sorted(set(classes) - {name.partition("/")[0] for name in names}):
             warn(f"{folder / name} has no images, so it is no class there")
         labels = ["" if UNLABELLED.search(name) else name.partition("/")[0] for name in names]
+        # macOS and other systems spell an accent differently.
+        y = np.array([unicodedata.normalize("NFC", label) for label in labels])
     elif others:
-        warn(
-            f"{folder} counts as unlabelled: {loose} of {len(names)} images are in no class folder"
-        )
-    ids = np.array([posixpath.join(split, name) for name in names], dtype=str)
-    if labels is None:
-        return Listing(ids)
-    # macOS and other systems spell an accent differently.
-    return Listing(ids, np.array([unicodedata.normalize("NFC", label) for label in labels]))
+        warn(f"{folder} counts as unlabelled: {loose} of {len(names)} images are in no class")
+    return Listing(np.array([posixpath.join(split, name) for name in names], dtype=str), y)
 
 
 def unwrap(names: list[str], folder: str = "") -> str:
@@ -100,7 +95,6 @@ def layout(root: Path) -> tuple[Listing, Listing, list[str]]:
     if len(train) == 0:
         raise Mistake(f"--dataset: no images in {root / split}")
     classes = set() if train.y is None else set(train.y) - {""}
-
     others = {}
     for name in tests:
         other = by_class(root, name if inner == split else unwrap(names, name))

@@ -14,10 +14,9 @@ from torch.utils.data import DataLoader
 
 from plumbing.dataset import Dataset, Listing, check_size, sample
 from plumbing.devices import cores
-from plumbing.errors import Mistake, warn
+from plumbing.errors import Mistake, some, warn
 from plumbing.files import atomic, locked
 from plumbing.flags import digest
-from plumbing.look import some
 from plumbing.progress import live
 
 # Not all of Pillow's formats: for some it would start another program.

@@ -6,13 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from plumbing.dataset import Dataset
+from plumbing.errors import some
 
 SPLIT = re.compile(r"(?<![a-z])(train|test|e?val(?=id|set|data|[^a-z]|$)|dev(?![a-z])|holdout)")
-
-
-def some(items: list[str] | np.ndarray, most: int = 10) -> str:
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more
 
 
 def at_samples(dataset: Dataset) -> Iterator[str]:
@@ -23,7 +19,7 @@ def at_samples(dataset: Dataset) -> Iterator[str]:
     if test.ndim == 2:  # many values a whole range outside, or in a dense column one ten outside
         many = [((x < -0.99) | (x > 1.99)).mean(axis=0) > 0.25 for x in parts]
         one = [((x < -10) | (x > 11)).any(axis=0) & ((x == 0).mean(axis=0) < 0.5) for x in parts]
-        if columns := some(np.flatnonzero(np.any(many + one, axis=0))):
+        if columns := some(np.flatnonzero(np.any(many + one, axis=0)).tolist()):
             yield f"values far outside the training range in columns {columns}; in other units?"
     else:
         flat = np.concatenate([x[np.ptp(x, axis=(2, 3)).max(axis=1) <= 8, 0, 0, 0] for x in parts])

@@ -49,13 +49,20 @@ def summary(result: dict[str, Any]) -> str:
     if "pairs" in result:
         return transfer_table(result)
     if "linear" not in result:
-        return "no accuracy, as there are no test labels; probe.py --export gives the features"
+        return "no accuracy without training and test labels; probe.py --export gives the features"
     scores = [f"{name} {result[key]:.2f}%" for key, name in ACCURACIES.items() if key in result]
-    text = "test accuracy: " + ", ".join(scores)
+    text = "test accuracy: " + ", ".join(scores) + among(result)
     if "last5_mean" in result:
         text += f"\nlinear over the last epochs: {result['last5_mean']:.2f}%"
         text += f" +- {result['last5_std']:.2f}, with {result['noise_rate']:.1%} of labels wrong"
     return text
+
+
+def among(result: dict[str, Any], name: str = "") -> str:
+    """What an accuracy rests on. Always guessing the largest class would score its share."""
+    share = result.get("largest_class", 0)
+    skew = f", {share:.1f}% of them in the largest class" if share > 50 else ""
+    return f" ({name}{result['test_size']:,} test samples{skew})" if "test_size" in result else ""
 
 
 def transfer_table(result: dict[str, Any]) -> str:
@@ -67,4 +74,6 @@ def transfer_table(result: dict[str, Any]) -> str:
             rows.append([one_line(source), *("-" if c is None else f"{c:.2f}" for c in cells)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-    return "\n".join(["test accuracy, in percent:", *lines, f"average {result['average']:.2f}%"])
+    sizes = [among(test, f"{one_line(name)}: ") for name, test in result.get("tests", {}).items()]
+    lines.append(f"average {result['average']:.2f}%{''.join(sizes)}")
+    return "\n".join(["test accuracy, in percent:", *lines])

@@ -26,8 +26,8 @@ def headline(run: Run) -> str:
     weights = sum(parameter.numel() for parameter in run.parts["model"].parameters())
     where = run.device.type + (f" x {n}" if (n := devices.processes()) > 1 else "")
     return (
-        f"{name}: {len(dataset.train):,} train, {len(dataset.test):,} test, {kind}"
-        f" | {args.arch}, {weights / 1e6:.1f}M parameters"
+        f"{name}: {len(dataset.train) + run.unlabelled:,} train, {len(dataset.test):,} test,"
+        f" {kind} | {args.arch}, {weights / 1e6:.1f}M parameters"
         f" | {where}, {devices.precision(args.precision, run.device)}"
     )
 
@@ -49,7 +49,7 @@ def finish(run: Run, scores: dict[str, Any]) -> dict[str, Any]:
             "processes": devices.processes(),
             "precision": devices.precision(run.args.precision, run.device),
         },
-        "train_size": len(run.dataset.train),
+        "train_size": len(run.dataset.train) + run.unlabelled,
         "test_size": len(run.dataset.test),
         "classes": run.dataset.classes,
         "skipped": run.dataset.skipped,

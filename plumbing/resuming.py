@@ -32,7 +32,8 @@ def resume(run: Run) -> None:
     if changes:
         raise Mistake(f"{run.out} was begun with {', '.join(changes)}; give those, {AFRESH}")
     if saved["checksum"] != run.checksum:
-        raise Mistake(f"the data has changed since {run.out} was begun; {AFRESH}")
+        cause = "" if "code" in saved else ", or specl 0.1.0 misread it"
+        raise Mistake(f"the data has changed since {run.out} was begun{cause}; {AFRESH}")
     now, run.code, run.log = run.code, saved.get("code", {"specl": "0.1.0"}), saved["log"]
     if edited := ", ".join(name for name in run.code if now.get(name) != run.code[name]):
         warn(f"{run.out} was begun with another version of {edited}; --overwrite begins again")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from plumbing import devices, epochs
-from plumbing.dataset import Dataset, checksum, floats
+from plumbing.dataset import Dataset, Split, checksum, floats
 from plumbing.epochs import check_finite, collapsed, end_epoch, record, warn_once  # noqa: F401
 from plumbing.errors import Finished, Mistake, is_main, say
 from plumbing.pictures import draw_views
@@ -33,6 +33,7 @@ def start(
     schedule: LRScheduler,
     scaler: torch.amp.GradScaler,
     leave: bool = True,
+    train: Split | None = None,  # what the script trains on, if that is more than dataset.train
 ) -> Run:
     """Begin a run, or load the one in --out. `with` on the run frees the folder however it ends.
 
@@ -43,6 +44,8 @@ def start(
     lock = FileLock(Path(args.out, ".lock"), timeout=0)  # it goes when the process does
     views_per_step = 2 * len(views) * args.batch_size
     run = Run(args, dataset, checksum(dataset), device, parts, views_per_step, lock, code=code())
+    train = train or dataset.train
+    run.unlabelled = len(train) - len(dataset.train)
     overwrite = getattr(args, "overwrite", False)
     if (run.out / "checkpoint.pt").exists() and not overwrite:
         try:
@@ -62,19 +65,18 @@ def start(
                 lock.acquire()
             except Timeout:
                 raise Mistake(f"another run is alive in {run.out}; wait, or change --out") from None
+            except (OSError, NotImplementedError) as error:
+                raise Mistake(f"cannot lock {run.out} ({error}); set --out elsewhere") from error
             if overwrite:
                 clear(run.out)
             write_log(run)
-            draw_views(run.out / "views.png", dataset.train.x, views)
+            draw_views(run.out / "views.png", train.x.cpu(), views)
         say(headline(run))
         if run.epoch:
             say(f"continuing {run.out} after epoch {run.epoch}")
-        if (
-            args.epochs == 0
-        ):  # untrained, but with the data's BatchNorm statistics: the honest floor
-            x = dataset.train.x
-            rows = torch.randperm(len(x))[: run.steps * args.batch_size].view(run.steps, -1)
-            torch.optim.swa_utils.update_bn((floats(x[i].to(device)) for i in rows), model)
+        if args.epochs == 0:  # untrained, but with the data's BatchNorm statistics: a fair floor
+            rows = torch.randperm(len(train))[: run.steps * args.batch_size].view(run.steps, -1)
+            torch.optim.swa_utils.update_bn((floats(train.x[i].to(device)) for i in rows), model)
             save(run)
         unless_it_starts.pop_all()
 

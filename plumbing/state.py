@@ -38,6 +38,7 @@ class Run:
     warned: set[str] = field(default_factory=set)
     code: dict[str, str] = field(default_factory=dict)  # that it was begun with
     result: dict[str, Any] = field(default_factory=dict)  # once it is finished
+    unlabelled: int = 0  # how many of dataset.unlabelled it trains on
 
     @property
     def epoch(self) -> int:
@@ -49,7 +50,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        return len(self.dataset.train) // self.args.batch_size
+        return (len(self.dataset.train) + self.unlabelled) // self.args.batch_size
 
     def __enter__(self) -> "Run":
         return self

@@ -204,6 +204,37 @@ def test_domains_that_share_a_last_name_go_by_what_differs(paths, names):
     assert data.domain_names(paths.split()) == names.split()
 
 
+@pytest.mark.parametrize("last", ["", "/images"])
+def test_domains_in_folders_of_one_name_train_by_either_path(last):
+    shop, camera = (f"{site}{last}" for site in ("shop", "camera"))
+    for site in "shop", "camera":
+        save_folder(f"{site}/images", {"a": 10, "b": 10})
+    result = train(
+        "train_uda", "--domains", shop, camera, "--source", camera, *QUICK, "--epochs", 0
+    )
+    assert list(result["pairs"]) == ["camera->shop"]
+
+
+def test_a_run_of_the_first_release_may_have_misread_its_data():
+    flags = ["--dataset", save_folder("photos", {"a": 10, "b": 10}), *QUICK, "--epochs", 0]
+    train("train_ssl", *flags)
+    save_folder("photos", {"unlabelled": 3})
+    assert "misread" not in refusal("train_ssl", *flags, "--out", "out")
+    saved = torch.load("out/checkpoint.pt")
+    del saved["code"]  # which 0.1.0 did not store
+    torch.save(saved, "out/checkpoint.pt")
+    assert "0.1.0 misread it" in refusal("train_ssl", *flags, "--out", "out")
+    assert "test accuracy" in run("probe", "--checkpoint", "out").stdout
+
+
+def test_a_run_folder_without_locks_gets_one_line(monkeypatch):
+    flags = ["--dataset", save_folder("photos", {".": 16}), *QUICK, "--out", "out"]
+    load("photos")
+    monkeypatch.setattr(files.FileLock, "acquire", failing(errno.ENOLCK))
+    line = refusal("train_ssl", *flags)
+    assert "cannot lock out" in line and "--out" in line
+
+
 def test_many_files_that_fail_for_one_reason_make_one_line(capsys):
     save_folder("photos", {".": 3})
     for i in range(30):

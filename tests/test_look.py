@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import save_folder, save_images, textures
+from helpers import QUICK, run, save_folder, save_images, textures
 from PIL import Image
 from test_folders import load
 
@@ -86,3 +86,21 @@ def test_labels_that_may_not_be_classes_get_a_warning(y, warnings):
 def test_classes_that_look_like_splits_get_a_warning(names, warnings):
     folder = save_folder("photos", dict.fromkeys(names.split(), 5))
     assert "look like splits" in warnings(path=folder)
+
+
+def test_an_accuracy_comes_with_its_test_samples_and_a_dominant_class():
+    flags = [*QUICK, "--epochs", 0, "--out", "out"]
+    assert (
+        "% (40 test samples)\n"
+        in run("train_ssl", "--dataset", save_images("a.npz"), *flags).stdout
+    )
+    skewed = save_images("b.npz", y_test=np.arange(40) // 30)
+    probed = run("probe", "--checkpoint", "out", "--dataset", skewed).stdout
+    assert probed.startswith("4 classes: 0 16, 1 16, 2 16, 3 16\ntest accuracy: linear")
+    assert probed.endswith("(40 test samples, 75.0% of them in the largest class)\n")
+
+
+def test_pair_noise_names_its_pairs():
+    folder = save_folder("photos", {str(name): 3 for name in range(12)})
+    done = run("train_noisy", "--dataset", folder, "--noise-type", "pair", *QUICK, "--epochs", 0)
+    assert "moves 0 -> 1, 1 -> 10, 10 -> 11, 11 -> 2," in done.stdout and "9 -> 0\n" in done.stdout

@@ -118,7 +118,8 @@ def test_data_that_changed_since_the_run_gets_a_warning(script):
 def test_the_other_adaptation_head_needs_no_new_training():
     train("train_uda", *on_images("train_uda"))
     linear = run("train_uda", *on_images("train_uda"), "--head", "linear").stdout
-    assert run("probe", "--checkpoint", "out", "--head", "linear").stdout in linear
+    probed = run("probe", "--checkpoint", "out", "--head", "linear").stdout
+    assert probed[probed.index("test accuracy") :] in linear
     assert run("probe", "--checkpoint", "out").stdout not in linear
 
 
@@ -127,7 +128,7 @@ def test_a_checkpoint_is_evaluated_on_other_data():
     other = save_folder("other", {"a": 20, "b": 20})
     assert "linear 100.00%" in run("probe", "--checkpoint", "out", "--dataset", other).stdout
     np.savez("table.npz", x_train=np.ones((9, 3)))
-    assert "--arch mlp" in refusal("probe", "--checkpoint", "out", "--dataset", "table.npz")
+    assert "trained on images" in refusal("probe", "--checkpoint", "out", "--dataset", "table.npz")
 
 
 def test_an_export_has_the_backbones_features_by_file_and_the_docs_load_that_backbone():

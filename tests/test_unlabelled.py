@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import save_folder, save_images, textures
+from helpers import QUICK, refusal, run, same_weights, save_folder, save_images, textures, train
 from test_folders import load
 
 import data
@@ -88,3 +88,47 @@ def test_test_labels_alone_leave_the_checksum_as_it_is():
     ours = load(save_images("a.npz", y_train=None))
     assert torch.equal(ours.test.y, torch.arange(40) % 4)
     assert checksum(ours) == checksum(load(save_images("b.npz", y_train=None, y_test=None)))
+
+
+def partly(path="a.npz"):
+    return save_images(path, y_train=np.where(FEW, Y.astype(str), ""))
+
+
+@pytest.mark.parametrize("epochs", [0, 2])
+def test_self_supervised_training_learns_what_it_would_with_every_label(epochs):
+    flags = [*QUICK, "--epochs", epochs]
+    few = train("train_ssl", "--dataset", partly(), *flags, out="few")
+    train("train_ssl", "--dataset", save_images("b.npz"), *flags, out="all")
+    assert same_weights("few", "all") and few["train_size"] == 64 and few["linear"] > 75
+
+
+def test_adaptation_pre_trains_on_the_unlabelled_and_scores_a_target_by_its_test_labels():
+    target = save_images("b.npz", 32, seed=1, y_train=None)
+    few = train("train_uda", "--domains", partly(), target, *QUICK, out="few")
+    assert few["train_size"] == 96 and list(few["pairs"]) == ["a->b"] and few["average"] > 50
+    assert "(b: 40 test samples)" in (probed := run("probe", "--checkpoint", "few")).stdout
+    assert f"average {few['average']:.2f}%" in probed.stdout and probed.stderr == ""
+    assert "linear" not in train("train_ssl", "--dataset", target, *QUICK, "--epochs", 0)
+    assert "no labels" in refusal("train_sup", "--dataset", target, *QUICK)
+
+
+@pytest.mark.parametrize("script", ["train_sup", "train_noisy"])
+def test_a_script_that_needs_labels_leaves_the_rest_out_and_says_so(script):
+    done = run(script, "--dataset", partly(), *QUICK, "--epochs", 1, "--out", "few")
+    assert "leaving out 40 unlabelled" in done.stdout and "24 train" in done.stdout
+    only = save_images("b.npz", x_train=X[FEW], y_train=Y[FEW])
+    train(script, "--dataset", only, *QUICK, "--epochs", 1, out="only")
+    assert same_weights("few", "only")
+
+
+def test_an_export_keeps_the_unlabelled_and_is_read_back_so():
+    train("train_ssl", "--dataset", partly(), *QUICK, "--epochs", 0)
+    run("probe", "--checkpoint", "out", "--export", "few.npz")
+    run("probe", "--checkpoint", "out", "--dataset", save_images("b.npz"), "--export", "all.npz")
+    few, every = np.load("few.npz"), np.load("all.npz")
+    np.testing.assert_allclose(few["x_train"], every["x_train"], atol=1e-5)
+    assert few["y_train"].tolist() == np.where(FEW, Y, -1).tolist()
+    assert few["rows_train"].tolist() == list(range(64)) and len(load("few.npz").unlabelled) == 40
+    photos = save_folder("photos", {"a": 3, "b": 3, "unlabelled": 2})
+    run("probe", "--checkpoint", "out", "--dataset", photos, "--export", "photos.npz")
+    assert np.load("photos.npz")["y_train"].tolist() == ["a", "a", "b", "b", "", ""]
