@@ -107,7 +107,6 @@ def layout(root: Path) -> tuple[Listing, Listing, list[str]]:
     best = min(others, key=lambda name: others[name].y is None, default=inner)
     if tests and not others and len(classes) > 1:
         warn(f"{root / tests[0]} has no class folders, so we hold out a tenth of {root / split}")
-
     rest = {n for n in names if not n.startswith((inner, best, *([] if others else tests)))}
     pool = sorted(n for n in rest if UNLABELLED.search(n) and not n.startswith(tuple(tests)))
     unused = {n.removeprefix(split).removeprefix(top).split("/")[0] for n in rest.difference(pool)}

@@ -21,7 +21,7 @@ from plumbing.state import Run
 def headline(run: Run) -> str:
     args, dataset = run.args, run.dataset
     names = getattr(args, "domains", None) or [args.dataset]
-    name = one_line(" + ".join(Path(name).name for name in names))
+    name = one_line(" + ".join(dict.fromkeys(Path(name).name for name in names)))
     kind = f"{dataset.shape[-1]} px" if len(dataset.shape) > 1 else f"{dataset.shape[0]} columns"
     weights = sum(parameter.numel() for parameter in run.parts["model"].parameters())
     where = run.device.type + (f" x {n}" if (n := devices.processes()) > 1 else "")

@@ -28,6 +28,7 @@ def resume(run: Run) -> None:
         f"--{key.replace('_', '-')} {begun.get(key)} (now {value})"
         for key, value in settings(run.args).items()
         if placeless(begun.get(key)) != placeless(value)
+        and (key != "batch_size" or saved["checksum"] == run.checksum)  # it shrinks to fit the data
     ]
     if changes:
         raise Mistake(f"{run.out} was begun with {', '.join(changes)}; give those, {AFRESH}")

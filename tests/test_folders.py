@@ -216,14 +216,14 @@ def test_domains_in_folders_of_one_name_train_by_either_path(last):
 
 
 def test_a_run_of_the_first_release_may_have_misread_its_data():
-    flags = ["--dataset", save_folder("photos", {"a": 10, "b": 10}), *QUICK, "--epochs", 0]
+    flags = ["--dataset", save_folder("photos", {"a": 10, "b": 10}), *QUICK[:4], "--epochs", 0]
     train("train_ssl", *flags)
-    save_folder("photos", {"unlabelled": 3})
-    assert "misread" not in refusal("train_ssl", *flags, "--out", "out")
+    save_folder("photos", {"unlabelled": 3})  # which also changes the batch size that fits
+    assert "was begun; use" in run("train_ssl", *flags, "--out", "out").stderr
     saved = torch.load("out/checkpoint.pt")
     del saved["code"]  # which 0.1.0 did not store
     torch.save(saved, "out/checkpoint.pt")
-    assert "0.1.0 misread it" in refusal("train_ssl", *flags, "--out", "out")
+    assert "0.1.0 misread it" in run("train_ssl", *flags, "--out", "out").stderr
     assert "test accuracy" in run("probe", "--checkpoint", "out").stdout
 
 

@@ -120,7 +120,7 @@ def test_the_other_adaptation_head_needs_no_new_training():
     linear = run("train_uda", *on_images("train_uda"), "--head", "linear").stdout
     probed = run("probe", "--checkpoint", "out", "--head", "linear").stdout
     assert probed[probed.index("test accuracy") :] in linear
-    assert run("probe", "--checkpoint", "out").stdout not in linear
+    assert run("probe", "--checkpoint", "out").stdout.split("test accuracy")[1] not in linear
 
 
 def test_a_checkpoint_is_evaluated_on_other_data():
@@ -147,7 +147,7 @@ def test_an_export_has_the_backbones_features_by_file_and_the_docs_load_that_bac
 
 
 def test_an_export_keeps_the_labels_is_a_data_set_and_replaces_nothing():
-    labels = np.arange(64) % 4 * 5 - 1
+    labels = np.arange(64) % 4 * 5 - 2
     data = save_images("a.npz", y_train=labels, x_test=None, y_test=None)
     train("train_ssl", "--dataset", data, *QUICK)
     run("probe", "--checkpoint", "out", "--export", "f.npz")
