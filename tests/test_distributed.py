@@ -37,10 +37,11 @@ def test_two_processes_decode_once_and_learn_as_one_does_and_their_checkpoint_op
     done = finish(start("train_ssl", *flags, "--out", "two", processes=2))
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("decoding") == done.stdout.count("test accuracy") == 1
+    assert done.stdout.count("4 classes") == 1
     one, two = train("train_ssl", *flags), json.loads(Path("two/result.json").read_text())
     assert two["hardware"]["processes"] == 2 and two["linear"] >= one["linear"] - 10
     assert log("two")[-1]["loss"] == pytest.approx(log()[-1]["loss"], abs=0.2)
-    assert run("probe", "--checkpoint", "two").stdout in done.stdout
+    assert run("probe", "--checkpoint", "two").stdout.splitlines()[-1] in done.stdout
 
 
 def test_the_processes_shares_make_up_the_batches_of_one_process(monkeypatch):

@@ -66,7 +66,7 @@ def test_a_finished_run_repeats_its_result_and_refuses_other_flags_or_data():
     flags = [*on_images("train_ssl"), "--out", "out"]
     first, before = run("train_ssl", *flags), snapshot("out")
     again = run("train_ssl", *flags)
-    assert again.returncode == 0 and again.stdout.splitlines()[0] in first.stdout
+    assert again.returncode == 0 and again.stdout.splitlines()[-2] in first.stdout
     line = refusal("train_ssl", *flags, "--tau", 0.1, "--weight-decay", 0)
     assert "--tau 0.5 (now 0.1)" in line and "--weight-decay" in line
     assert "train_ssl.py" in refusal("train_sup", *flags)
