@@ -1,15 +1,18 @@
 """The papers' data sets as tensors, their recipes (Appendix B.1, B.2), and label noise (B.5)."""
 
 import os
-from argparse import Namespace
+import unicodedata
+from argparse import BooleanOptionalAction, Namespace
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from plumbing import arrays, checkpoints, downloads, folders, images, look
+from plumbing import arrays, checkpoints, downloads, flags, folders, images, look
 from plumbing.dataset import Dataset, Listing, Split, join, number_classes, union, with_classes
 from plumbing.errors import Mistake, one_line, say, warn
 
@@ -99,6 +102,23 @@ def recipe(*names: str, fast: bool = False) -> dict[str, Any]:
     return RECIPES[kind] | faster | {"flip": not any(name in DIGITS for name in names)}
 
 
+def training_flags(doc: str | None, archs: Collection[str], views: Collection[str]) -> flags.Parser:
+    """The flags that the four scripts share. A new one's default must be what 0.1.0 did."""
+    parser = flags.shared(doc, archs)
+    add = parser.add
+    add("--overwrite", False, "begin again in the run's folder", action="store_true")
+    add("--init", None, "start from a run's weights, or torchvision's ResNet-50's (default: none)")
+    add("--recipe", "paper", "fast is ours: minutes on a laptop", choices=["paper", "fast"])
+    add("--optimizer", None, "the paper's, or the fast recipe's", choices=["sgd", "muon"])
+    add("--view-scale", None, "a crop's side over --image-size", type=flags.between(float, 0.1, 1))
+    add("--blur", None, "blur half of the image views", action=BooleanOptionalAction)
+    add("--views", None, "how a sample becomes a positive pair", choices=views)
+    add("--alpha", None, "DACL's least lambda; 0.7 with simsiam+dacl", type=flags.FRACTION)
+    add("--rho", None, "the share of features that the binary mix swaps", type=flags.FRACTION)
+    add("--sigma", None, "the deviation of the gaussian views' noise", type=flags.NOT_NEGATIVE)
+    return parser
+
+
 def load(name: str, args: Namespace, ranges: Tensor | None = None, title: str = "") -> Dataset:
     """A data set on the CPU, with a line on what it holds and a warning for what looks wrong."""
     dataset = read(name, args, ranges)
@@ -121,7 +141,7 @@ def read(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
         shape = arrays.shapes(Path(name))["x_train"]
         if len(shape) == 2 and "checkpoint" in args and ranges is None:  # in probe.py
             raise Mistake(f"this checkpoint was trained on images, and {name} is a table")
-        if len(shape) == 2 and args.arch != "mlp":
+        if len(shape) == 2 and args.arch in ("small", "pooled", "preact18", "resnet50"):
             raise Mistake(f"--arch {args.arch} needs images, and {name} is a table: use --arch mlp")
         if len(shape) == 2 and ranges is None:
             ranges = stored_ranges(args, columns=shape[1])
@@ -168,12 +188,54 @@ def labelled_samples(dataset: Dataset) -> Split:
 
 
 def stored_ranges(args: Namespace, columns: int) -> Tensor | None:
-    """The scaling with which the run in --out began, if that run is to be continued."""
-    out = getattr(args, "out", None)
-    if not out or getattr(args, "overwrite", False) or not Path(out, "checkpoint.pt").exists():
-        return None
-    saved = checkpoints.read(Path(out))
-    return saved["ranges"] if saved["shape"] == [columns] else None
+    """The scaling that the weights are used to: that of the run to continue, or of --init."""
+    if run := args.out if flags.begun(args) else getattr(args, "init", None):
+        saved = checkpoints.read(Path(run).expanduser())
+        return saved["ranges"] if saved["shape"] == [columns] else None
+    return None
+
+
+def read_new(
+    path: Path, args: Namespace, classes: list[str], ranges: Tensor | None
+) -> tuple[Dataset, list[str]]:
+    """Every sample of a folder, an image or an .npz as one split, and each one's label or ""."""
+    if not path.exists():
+        raise Mistake(f"--predict {path} does not exist: give a folder, an image or an .npz")
+    is_array = path.is_file() and path.suffix.lower() == ".npz"
+    if (is_array and len(arrays.shapes(path)["x_train"]) == 2) != (ranges is not None):
+        kind = "images" if ranges is None else "a table, as x_train in an .npz"
+        raise Mistake(f"this run was trained on {kind}, so --predict must be that too")
+    if is_array:
+        found, parts, given = arrays.load(path), [], []
+        for split in filter(lambda split: len(found.get(f"x_{split}", ())), ("train", "test")):
+            x, y = found[f"x_{split}"], found.get(f"y_{split}")
+            parts.append(arrays.build(str(path), {"x_train": x}, args.image_size, None, ranges))
+            given += [""] * len(x) if y is None else list(arrays.plain_labels(str(path), "y", y))
+        dataset = union(parts)
+        dataset.train.ids = np.arange(len(given))  # x_test's rows count on from x_train's
+        return dataset, ["" if str(y) == "-1" and "-1" not in classes else str(y) for y in given]
+
+    root, names = (path, folders.pictures(path)) if path.is_dir() else (path.parent, [path.name])
+    if not names or Path(names[0]).suffix.lower() not in folders.SUFFIXES:
+        raise Mistake(f"--predict {path} has no images: give a folder, an image or an .npz")
+    files, size, cache = Listing(np.array(names)), args.image_size, Path(args.data_dir).expanduser()
+    source = f"all of {path}"
+    dataset = images.read(source, root, files, files[:0], [], size=size, limit=None, data_dir=cache)
+    if len(dataset.skipped) > 5:  # more than the warnings above have named
+        warn(f"these get no line: {', '.join(dataset.skipped)}")
+    given = [label_of(name, classes) for name in dataset.train.ids]
+    return dataset, given if set(given) & set(classes) else [""] * len(given)
+
+
+def label_of(file: str, classes: list[str]) -> str:
+    """The class that a file's folders name, past any that name a split. It may be a new one."""
+    parts = unicodedata.normalize("NFC", file).split("/")[:-1]
+    splits = [i for i, part in enumerate(parts) if part.lower() in folders.TRAIN + folders.TEST]
+    if splits and (splits[0] < len(parts) - 1 or parts[-1] not in classes):  # train/ can be a class
+        parts = parts[splits[0] + 1 :]
+    if not parts or folders.UNLABELLED.search(file):
+        return ""
+    return next((part for part in parts if part in classes), parts[0])
 
 
 def demo(name: str, size: int, limit: int | None) -> Dataset:
@@ -237,6 +299,21 @@ def domain_names(paths: list[str]) -> list[str]:
                 places.add(len(os.path.commonprefix([path.parts[::-1], other.parts[::-1]])))
         names.append("-".join(path.parts[-1 - i] for i in sorted(places)[::-1]) or path.stem)
     return names
+
+
+def locate_domains(names: list[str], source: str | None) -> tuple[list[str], str | None]:
+    """--domains, with a group's name spelt out, and --source by its short name."""
+    names = [locate(name) for name in names]
+    domains = DOMAINS.get(names[0], names) if len(names) == 1 else names
+    stems = domain_names(domains)
+    if len(set(stems)) < max(len(stems), 2):
+        raise Mistake(f"adaptation needs two or more --domains of different names, not {stems}")
+    if source and source not in stems:
+        path = Path(os.path.expanduser(source))
+        source = dict(zip(domains, stems, strict=True)).get(str(path.resolve()), path.stem)
+    if source and source not in stems:
+        raise Mistake(f"--source must be one of {', '.join(stems)}")
+    return domains, source
 
 
 def load_domains(args: Namespace, ranges: Tensor | None = None) -> dict[str, Dataset]:

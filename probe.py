@@ -1,7 +1,8 @@
-"""Evaluate frozen features: a linear probe, kNN, class means, and transfer between domains.
+"""Use a trained network: evaluate its features, export them, or label new samples with them.
 
     python probe.py --checkpoint runs/ssl-demo
     python probe.py --checkpoint runs/ssl-demo --dataset photos/ --export photos.npz
+    python probe.py --checkpoint runs/ssl-demo --predict new/ --out labels.csv
 
 The classifiers themselves are in classifiers.py.
 """
@@ -16,11 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import data
-from classifiers import ETA, accuracy, class_means, knn, linear, ridge, scheduled  # noqa: F401
+from classifiers import ETA as ETA  # under its released name
+from classifiers import accuracy, class_means, knn, linear, neighbours, ridge, scheduled
 from model import ARCHS, Encoder
-from plumbing import checkpoints, devices, export, flags
+from plumbing import checkpoints, devices, export, flags, look
 from plumbing.dataset import Dataset, Split, checksum, floats, union
-from plumbing.errors import Mistake, is_main, launch, say, warn
+from plumbing.errors import Mistake, is_main, launch, one_line, say, warn
+from plumbing.pictures import draw_rows
 from plumbing.progress import live, summary
 
 BASELINES = ("ce", "focal", "gce")  # with these losses, the model's head is the classifier
@@ -96,37 +99,48 @@ def basis(y_test: Tensor) -> dict[str, Any]:
     return {"test_size": len(y_test), "largest_class": round(largest, 2)}
 
 
+def draw_neighbours(model: Encoder, train: Split, path: Path) -> None:
+    """Twelve training samples, each followed by its nearest among 10,000 of them."""
+    rows = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:10_000]
+    x = train.x[rows.to(train.x.device)]
+    f = embed(model, Split(x, None, rows.numpy()))
+    _, nearest = neighbours(f, f[:12], 6)  # the nearest of all is the sample itself
+    draw_rows(path, [x[:12], *x[nearest.T[1:]]])
+
+
 def transfer_pairs(domains: dict[str, Dataset], source: str | None) -> dict[str, list[str]]:
-    """The targets of each source. A domain without labels joins the pre-training only."""
+    """The targets on which each source is tested: the other domains that have test labels."""
     scored = [name for name, d in domains.items() if d.test.y is not None and len(d.test) > 0]
     pairs = {
         name: [other for other in scored if other != name]
         for name in domains
         if domains[name].train.y is not None and source in (None, name)
     }
-    if not any(pairs.values()):
-        raise Mistake(
-            "--domains needs a source with training labels, and a target with test labels"
-        )
+    if not pairs:
+        raise Mistake("--domains needs a source with training labels")
     return {name: targets for name, targets in pairs.items() if targets}
+
+
+def adapt(model: Encoder, source: Dataset, f_test: Tensor, args: Namespace) -> Tensor:
+    """Class scores from the head that --head names, fitted on the source domain alone."""
+    if args.loss in BASELINES:
+        return project(model, f_test)
+    f, r = embed(model, source.train), len(source.classes)
+    y = source.train.labels.to(f.device)
+    if args.head == "ridge":
+        return ridge(f, y, f_test, r)
+    return scheduled(f, y, f_test, r, large=args.domains[0] in data.LARGE)
 
 
 def transfer(model: Encoder, domains: dict[str, Dataset], args: Namespace) -> dict[str, Any]:
     """B.4: fit a head on each source alone, and test it on each other domain."""
     plan, pairs = transfer_pairs(domains, args.source), {}
+    if not plan:
+        return {"domains": list(domains), "pairs": {}}
     scored = [name for name in domains if any(name in targets for targets in plan.values())]
     tests = {name: embed(model, domains[name].test) for name in scored}
     for source, targets in plan.items():
-        f_test = torch.cat([tests[target] for target in targets])
-        if args.loss in BASELINES:
-            scores = project(model, f_test)
-        else:
-            f, r = embed(model, domains[source].train), len(domains[source].classes)
-            y = domains[source].train.labels.to(f.device)
-            if args.head == "ridge":
-                scores = ridge(f, y, f_test, r)
-            else:
-                scores = scheduled(f, y, f_test, r, large=args.domains[0] in data.LARGE)
+        scores = adapt(model, domains[source], torch.cat([tests[name] for name in targets]), args)
         sizes = [len(tests[target]) for target in targets]
         for target, part in zip(targets, scores.split(sizes), strict=True):
             pairs[f"{source}->{target}"] = accuracy(part, domains[target].test.labels)
@@ -137,7 +151,7 @@ def transfer(model: Encoder, domains: dict[str, Dataset], args: Namespace) -> di
 
 def settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A run's flags. One that is newer than the run has its default, which is what the run did."""
-    defaults = vars(flags.training(None, ARCHS, []).parse_args([])) | data.EVERY
+    defaults = vars(data.training_flags(None, ARCHS, []).parse_args([])) | data.EVERY
     return defaults | {"domains": None, "noise": None} | checkpoint["args"]
 
 
@@ -154,6 +168,38 @@ def restore(checkpoint: dict[str, Any]) -> Encoder:
     )
     model.load_state_dict(checkpoint["model"])
     return model.eval()
+
+
+def initialise(model: Encoder, args: Namespace, classes: list[str]) -> None:
+    """--init: the backbone of a run or of torchvision's ResNet-50, and a run's head if it fits."""
+    path = Path(args.init).expanduser()
+    if Path(args.out).resolve() in (path.resolve(), path.resolve().parent) and args.overwrite:
+        raise Mistake("--overwrite would delete the weights of --init; use another --out")
+    saved = checkpoints.read(path, foreign=True)
+    if "args" in saved:
+        weights, was = saved["model"], settings(saved)
+        advice = " ".join(f"--{key} {was[key]}" for key in ("arch", "width", "depth"))
+        advice = f"its run had {advice}, and samples of shape {saved['shape']}"
+    else:
+        weights = {f"backbone.1.{key}": saved[key] for key in saved if not key.startswith("fc.")}
+        advice = "we take a run's, or those of torchvision's ResNet-50 with --arch resnet50"
+
+    def take(part: str) -> bool:
+        state = getattr(model, part).state_dict()
+        found = {
+            key: state[key] for key in state if key.endswith("num_batches_tracked")
+        }  # optional
+        found |= {k.partition(".")[2]: weights[k] for k in weights if k.startswith(f"{part}.")}
+        fits = {k: v.shape for k, v in found.items()} == {k: v.shape for k, v in state.items()}
+        if fits:
+            getattr(model, part).load_state_dict(found)
+        return fits
+
+    if not take("backbone"):
+        raise Mistake(f"the weights of --init do not fit --arch {args.arch}: {advice}")
+    other_classes = args.loss in BASELINES and saved.get("classes") != classes
+    taken = "backbone" if other_classes or not take("head") else "backbone and head"
+    say(one_line(f"starting from the {taken} of {path}"))
 
 
 def is_own(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> bool:
@@ -181,7 +227,20 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--head", None, "an adaptation run's head" + own, choices=["ridge", "linear"])
     add("--device", "auto", "auto takes the first that is present", choices=flags.DEVICES)
     add("--export", None, "also write the backbone's features to this .npz (default: no file)")
-    return parser.parse_args(argv)
+    add("--predict", None, "label a folder, an image or an .npz's rows (default: nothing)")
+    add("--out", None, "the .csv that --predict writes (default: none)")
+    add("--domains", None, "an adaptation run's data, if it has moved" + own, nargs="+")
+    add("--source", None, "the domain on which its head is fitted" + own)
+    args = parser.parse_args(argv)
+    if bool(args.predict) != bool(args.out):
+        raise Mistake("give --predict PATH and --out FILE.csv together")
+    if args.dataset and (args.domains or args.source):
+        raise Mistake("give either --dataset or --domains and --source, not both")
+    if args.export:
+        export.check(Path(args.export))
+    if args.out:
+        export.check(Path(args.out).expanduser(), "--out", ".csv")
+    return args
 
 
 def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
@@ -209,11 +268,66 @@ def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
 
 
 def load_domains(checkpoint: dict[str, Any], args: Namespace) -> dict[str, Dataset]:
-    located = Namespace(**vars(args) | {"domains": [data.locate(name) for name in args.domains]})
-    domains = data.load_domains(located, checkpoint["ranges"])
+    domains = data.load_domains(args, checkpoint["ranges"])
+    if any(dataset.shape != checkpoint["shape"] for dataset in domains.values()):
+        raise Mistake("--domains must be of the kind on which this run was trained")
+    if args.loss in BASELINES and args.source != checkpoint["args"]["source"]:
+        raise Mistake(f"this run's classifier was trained on {checkpoint['args']['source']} alone")
     seen = domains[args.source] if args.loss in BASELINES else union(list(domains.values()))
     check_unchanged(seen, checkpoint, args)
     return domains
+
+
+def predict(
+    model: Encoder, f_new: Tensor, dataset: Dataset, own_head: bool, args: Namespace
+) -> tuple[Tensor, Tensor]:
+    """Each new sample's confidence and class number, by the classifier behind the run's figure."""
+    r = len(dataset.classes)
+    if args.domains:
+        scores = adapt(model, dataset, f_new, args)
+    elif own_head:
+        scores = project(model, f_new)
+    else:
+        scores = linear(
+            embed(model, dataset.train), dataset.train.labels.to(f_new.device), f_new, r, live
+        )
+        live("")
+    if args.domains and args.head == "ridge" and args.loss not in BASELINES:
+        top, labels = scores.max(dim=1)
+        return (top + 1 / r).clamp(0, 1), labels  # Eq. 3.4 estimates a probability less 1 / r
+    top, labels = scores.softmax(dim=1).max(dim=1)
+    return top, labels
+
+
+def write_predictions(
+    path: Path, model: Encoder, dataset: Dataset, own_head: bool, args: Namespace
+) -> dict[str, list]:
+    """--predict: a line for each sample, with the label that it came with if there is one."""
+    if dataset.train.y is None:
+        raise Mistake("--predict needs labels to learn from: give a --dataset that has some")
+    new, given = data.read_new(
+        Path(args.predict).expanduser(), args, dataset.classes, dataset.ranges
+    )
+    for doubt in look.at_samples(new):
+        warn(f"{args.predict}: {doubt}")
+    confidence, labels = predict(model, embed(model, new.train), dataset, own_head, args)
+    columns = {
+        "file" if new.train.ids.dtype.kind == "U" else "row": new.train.ids.tolist(),
+        "label": [dataset.classes[label] for label in labels.cpu().tolist()],
+        "confidence": [round(value, 4) for value in confidence.cpu().tolist()],
+    } | ({"given": given} if any(given) else {})
+    export.write_csv(path, columns)
+    differ = sum(old not in ("", label) for old, label in zip(given, columns["label"], strict=True))
+    rest = f"; {differ:,} differ from the given label" if any(given) else ""
+    say(one_line(f"{len(given):,} predictions are in {path}{rest}"))
+    return columns
+
+
+def source_of(domains: dict[str, Dataset], source: str | None) -> Dataset:
+    names = [source] if source else [name for name, d in domains.items() if d.train.y is not None]
+    if len(names) != 1:
+        raise Mistake(f"--predict needs one --source with labels, among {', '.join(domains)}")
+    return domains[names[0]]
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
@@ -221,11 +335,12 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     device = devices.choose(given.device)
     if not is_main():  # under torchrun, one process is enough
         return {}
-    if given.export:
-        export.check(Path(given.export))
     checkpoint = checkpoints.read(Path(given.checkpoint))
+    trained = settings(checkpoint)
+    if (given.domains or given.source) and not trained["domains"]:
+        raise Mistake("--domains and --source are for a run of train_uda.py; use --dataset")
     changes = {key: value for key, value in vars(given).items() if value is not None}
-    args = Namespace(**settings(checkpoint) | changes | {"out": None})
+    args = Namespace(**trained | changes | {"out": None, "init": None})
     model = restore(checkpoint)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
     if len(checkpoint["log"]) < args.epochs:
@@ -233,24 +348,34 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     if args.limit and not given.limit:
         say(f"taking at most {args.limit:,} training samples, as the run did; --limit changes that")
 
-    scores, features = {}, []
+    domains, own_head = {}, False
     if args.domains and not given.dataset:
+        args.domains, args.source = data.locate_domains(args.domains, args.source)
         domains = load_domains(checkpoint, args)
-        dataset, scores = union(list(domains.values())), transfer(model, domains, args)
+        dataset = union(list(domains.values()))
     else:
         dataset, own_head = load(checkpoint, args)
-        if dataset.testable:
-            features = f, f_test = [embed(model, dataset.train), embed(model, dataset.test)]
-            scores = score(model, dataset, f, f_test, own_head)
+        args.domains = None
 
-    if scores or not given.export:
-        say(summary(scores))
+    result: dict[str, Any] = {}
+    features: list[Tensor] = []
+    if given.predict:
+        labelled = source_of(domains, args.source) if domains else dataset
+        result = write_predictions(Path(given.out).expanduser(), model, labelled, own_head, args)
+    else:
+        if domains:
+            result = transfer(model, domains, args)
+        elif dataset.testable:
+            features = f, f_test = [embed(model, dataset.train), embed(model, dataset.test)]
+            result = score(model, dataset, f, f_test, own_head)
+        if result or not given.export:
+            say(summary(result))
     if given.export:
         features = features or [embed(model, dataset.train), embed(model, dataset.test)]
         if dataset.unlabelled:
             features[0] = torch.cat([features[0], embed(model, dataset.unlabelled)])
         export.write(Path(given.export), dataset, *features)
-    return scores
+    return result
 
 
 if __name__ == "__main__":

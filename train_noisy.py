@@ -2,6 +2,7 @@
 
     python train_noisy.py --noise 0.6                                   # the demo
     python train_noisy.py --noise 0.6 --loss ce                         # a baseline
+    python train_noisy.py --dataset mine/ --noise 0 --recipe fast       # labels that are wrong
     torchrun train_noisy.py --dataset cifar10 --noise 0.8 --tau 0.1     # for a GPU
 
 Whatever is fitted, the final classifier too, sees only the noisy labels.
@@ -29,13 +30,13 @@ from model import ARCHS, Encoder, Muon, cosine
 from plumbing import devices, flags, runs
 from plumbing.batches import batches, fit_batch_size
 from plumbing.devices import gather
-from plumbing.errors import Mistake, is_main, launch, one_line, say, some
+from plumbing.errors import Mistake, is_main, launch, one_line, say, some, warn
 from plumbing.flags import FRACTION, NOT_NEGATIVE, POSITIVE
 from specl import diagnostics, focal_loss, gce_loss, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = flags.training(__doc__, ARCHS, augment.VIEWS)
+    parser = data.training_flags(__doc__, ARCHS, augment.VIEWS)
     add = parser.add
     add(
         "--loss",
@@ -46,7 +47,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--tau", 0.5, "the zero-mean regularisation; 0 is the plain loss", type=NOT_NEGATIVE)
     add("--mu", 10.0, "the weight of the spectral loss's negative term (B.2)", type=POSITIVE)
     add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)
-    add("--noise", 0.4, "the probability that a training label is wrong", type=FRACTION)
+    add("--noise", 0.4, "the share of training labels that we make wrong", type=FRACTION)
     add(
         "--noise-type",
         "symmetric",
@@ -92,6 +93,10 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
 
     dataset = data.load(args.dataset, args)
     dataset, noise_rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
+    if args.dataset not in data.NAMES:  # the user's own labels may be noisy as they are
+        if args.noise > 0:
+            warn(f"we change {noise_rate:.0%} of your training labels; --noise 0 leaves them alone")
+        say("if your test labels have errors too, every accuracy below understates the truth")
     if args.noise_type == "pair" and args.noise > 0:  # by name, so a folder 1 is followed by 10
         pairs = zip(dataset.classes, dataset.classes[1:] + dataset.classes[:1], strict=True)
         say(one_line("pair noise moves " + some([f"{a} -> {b}" for a, b in pairs], 20)))
@@ -106,6 +111,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     baseline = args.loss in probe.BASELINES  # then the head is a classifier
     classes = len(dataset.classes) if baseline else None
     model = Encoder(args.arch, dataset.shape, args.width, args.depth, args.output_bn, classes)
+    if args.init and not flags.begun(args):
+        probe.initialise(model, args, dataset.classes)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
     network: Any = model  # the same weights, wrapped for training
     if dist.is_initialized():
@@ -158,6 +165,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
 
         if not is_main():  # the first process alone evaluates
             return {}
+        probe.draw_neighbours(model, train, run.out / "neighbours.png")
         scores = probe.evaluate(model, dataset, baseline)
         if last5 := [entry["linear"] for entry in [*run.log, scores] if "linear" in entry]:
             scores |= {"last5_mean": statistics.mean(last5), "last5_std": statistics.pstdev(last5)}

@@ -31,7 +31,7 @@ from specl import diagnostics, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = flags.training(__doc__, ARCHS, augment.VIEWS)
+    parser = data.training_flags(__doc__, ARCHS, augment.VIEWS)
     add = parser.add
     add("--loss", "spectral", "Table 7's or Eq. A.1's, with --tau", choices=["spectral", "infonce"])
     add("--tau", 0.5, "the zero-mean regularisation; 0 is the plain loss", type=NOT_NEGATIVE)
@@ -71,6 +71,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
 
     torch.manual_seed(args.seed)
     model = Encoder(args.arch, dataset.shape, args.width, args.depth, args.output_bn)
+    if args.init and not flags.begun(args):
+        probe.initialise(model, args, dataset.classes)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
     network: Any = model  # the same weights, wrapped for training
     if dist.is_initialized():
@@ -118,6 +120,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
 
         if not is_main():  # the first process alone evaluates
             return {}
+        probe.draw_neighbours(model, train, run.out / "neighbours.png")
         return runs.finish(run, probe.evaluate(model, dataset))
 
 

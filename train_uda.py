@@ -11,7 +11,6 @@ The same command continues an interrupted run. After an edit to the code, add --
 
 import math
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ from specl import diagnostics, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = flags.training(__doc__, ARCHS, augment.VIEWS)
+    parser = data.training_flags(__doc__, ARCHS, augment.VIEWS)
     add = parser.add
     add(
         "--loss",
@@ -64,18 +63,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     if args.domains and args.dataset != parser.get_default("dataset"):
         raise Mistake("give either --dataset or --domains, not both")
-    names = [data.locate(name) for name in args.domains or [args.dataset]]
-    args.domains = data.DOMAINS.get(names[0], names) if len(names) == 1 else names
+    args.domains, args.source = data.locate_domains(args.domains or [args.dataset], args.source)
     args.dataset = args.domains[0]
-    stems = data.domain_names(args.domains)
-    if len(set(stems)) < max(len(stems), 2):
-        raise Mistake(f"adaptation needs two or more --domains of different names, not {stems}")
-    if args.source and args.source not in stems:
-        by_path = dict(zip(args.domains, stems, strict=True))
-        path = Path(args.source).expanduser()
-        args.source = by_path.get(str(path.resolve()), path.stem)
-    if args.source not in stems and (args.source or args.loss == "ce"):
-        raise Mistake(f"--source must be one of {', '.join(stems)}")
+    if args.loss == "ce" and not args.source:
+        raise Mistake(f"--loss ce needs a --source: {', '.join(data.domain_names(args.domains))}")
     recipe = data.recipe(*args.domains, fast=args.recipe == "fast")
     return flags.resolve("train_uda", parser, args, recipe)
 
@@ -98,7 +89,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         dist.init_process_group(backend, timeout=devices.PATIENCE, device_id=gpu)
 
     domains = data.load_domains(args)
-    probe.transfer_pairs(domains, args.source)  # if there is no pair to test, say so now
+    probe.transfer_pairs(domains, args.source)  # if no source has labels, say so now
     baseline = args.loss == "ce"  # a classifier, which never sees a target's image
     dataset = domains[args.source] if baseline else union(list(domains.values()))
     train = (data.labelled_samples(dataset) if baseline else data.all_samples(dataset)).to(device)
@@ -111,6 +102,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     torch.manual_seed(args.seed)
     classes = len(dataset.classes) if baseline else None
     model = Encoder(args.arch, dataset.shape, args.width, args.depth, args.output_bn, classes)
+    if args.init and not flags.begun(args):
+        probe.initialise(model, args, dataset.classes)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
     network: Any = model  # the same weights, wrapped for training
     if dist.is_initialized():
@@ -164,6 +157,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
 
         if not is_main():  # the first process alone evaluates
             return {}
+        probe.draw_neighbours(model, train, run.out / "neighbours.png")
         return runs.finish(run, probe.transfer(model, domains, args))
 
 

@@ -31,16 +31,16 @@ def pack(content: dict[str, Any]) -> io.BytesIO:
     return buffer
 
 
-def read(path: Path) -> dict[str, Any]:
-    """The checkpoint in a file or in a run's folder, on the CPU."""
-    if path.is_dir():
-        path = path / "checkpoint.pt"
+def read(path: Path, foreign: bool = False) -> dict[str, Any]:
+    """The checkpoint in a file or a run's folder, on the CPU. If foreign, any dict of tensors."""
+    path = path / "checkpoint.pt" if path.is_dir() else path
     if not path.is_file():
         raise Mistake(f"there is no checkpoint at {path}; give a run's folder or its checkpoint.pt")
     remedy = "use another file or --out, or move it away"
     with open(path, "rb") as file:
         try:
-            if zipfile.ZipFile(file).testzip():  # torch.load does not look at the checksums
+            # torch.load does not look at the checksums. Older weights are no archive.
+            if (not foreign or zipfile.is_zipfile(file)) and zipfile.ZipFile(file).testzip():
                 raise zipfile.BadZipFile
             file.seek(0)
             content = torch.load(file, map_location="cpu", weights_only=True)
@@ -48,6 +48,8 @@ def read(path: Path) -> dict[str, Any]:
             raise Mistake(f"{path} holds pickled objects, which we never load; {remedy}") from error
         except Exception as error:  # a damaged archive raises many kinds
             raise Mistake(f"{path} is truncated, damaged or no checkpoint; {remedy}") from error
+    if foreign and isinstance(content, dict) and all(map(torch.is_tensor, content.values())):
+        return content
     version = content.get("format") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise Mistake(f"{path} has format {version}, newer than this specl's {FORMAT}; upgrade")

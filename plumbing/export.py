@@ -1,5 +1,8 @@
-"""Features as an .npz table, in the form that --dataset reads."""
+"""probe.py's files: features as an .npz table that --dataset reads, and predictions as a CSV."""
 
+import csv
+import io
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +14,21 @@ from plumbing.errors import Mistake, say
 from plumbing.files import atomic
 
 
-def check(path: Path) -> None:
+def check(path: Path, flag: str = "--export", suffix: str = ".npz") -> None:
     """Refuse, before any work, a name that would cost the user a file."""
-    if path.suffix.lower() != ".npz":
-        raise Mistake(f"--export {path} must end in .npz")
+    if path.suffix.lower() != suffix:
+        raise Mistake(f"{flag} {path} must end in {suffix}")
     if path.exists():
-        raise Mistake(f"--export {path} exists already; delete it, or choose another name")
+        raise Mistake(f"{flag} {path} exists already; delete it, or choose another name")
+
+
+def write_csv(path: Path, columns: dict[str, list]) -> None:
+    """A spreadsheet needs the mark of UTF-8, and an apostrophe before what looks like a formula."""
+    formula, text = re.compile(r"^(?!-\d+$)(?=\s*[-+=@]|[\t\r])"), io.StringIO()
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    csv.writer(text).writerows([formula.sub("'", str(cell)) for cell in row] for row in rows)
+    with atomic(path) as file:
+        file.write(text.getvalue().encode("utf-8-sig", errors="backslashreplace"))
 
 
 def write(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None:
@@ -35,7 +47,6 @@ def write(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None
             arrays[f"{'files' if split.ids.dtype.kind == 'U' else 'rows'}_{key}"] = split.ids
             if split.y is not None:
                 arrays[f"y_{key}"] = names[split.y.numpy()]
-    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]
     say(f"{len(f_train):,} + {len(f_test):,} rows are in {path}, as {', '.join(arrays)}")

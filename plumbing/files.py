@@ -15,6 +15,7 @@ from plumbing.errors import Mistake
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of path once it is complete."""
     partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with open(partial, "wb") as file:
             yield file

@@ -61,12 +61,9 @@ def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
     """The flags of 0.1.0. Copies of its scripts call this alone, and get that release's values."""
     parser = Parser(doc)
     add, whole = parser.add, between(int, 1)
-    add(
-        "--dataset",
-        "demo",
-        "demo, cifar10, cifar100, svhn, mnist, usps, mnist-m, fashion-mnist, digits, imagenet100,"
-        " domainnet, domainnet-<domain>, a folder of images, or an .npz of images or a table",
-    )
+    names = "demo, cifar10, cifar100, svhn, mnist, usps, mnist-m, fashion-mnist, digits"
+    own = "a folder of images, or an .npz of images or a table"
+    add("--dataset", "demo", f"{names}, imagenet100, domainnet, domainnet-<domain>, {own}")
     add("--data-dir", "datasets", "where data sets are downloaded and cached")
     add("--limit", None, "keep a sample of this many training images (default: all)", type=LIMIT)
     add("--image-size", None, "the side to which images are resized", type=between(int, 8, 4096))
@@ -92,22 +89,6 @@ def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
     return parser
 
 
-def training(doc: str | None, archs: Collection[str], views: Collection[str]) -> Parser:
-    """The flags that the four scripts share. A new one's default must be what 0.1.0 did."""
-    parser = shared(doc, archs)
-    add = parser.add
-    add("--overwrite", False, "begin again in the run's folder", action="store_true")
-    add("--recipe", "paper", "fast is ours: minutes on a laptop", choices=["paper", "fast"])
-    add("--optimizer", None, "the paper's, or the fast recipe's", choices=["sgd", "muon"])
-    add("--view-scale", None, "a crop's side over --image-size", type=between(float, 0.1, 1))
-    add("--blur", None, "blur half of the image views", action=BooleanOptionalAction)
-    add("--views", None, "how a sample becomes a positive pair", choices=views)
-    add("--alpha", None, "DACL's least lambda; 0.7 with simsiam+dacl", type=FRACTION)
-    add("--rho", None, "the share of features that the binary mix swaps", type=FRACTION)
-    add("--sigma", None, "the deviation of the gaussian views' noise", type=NOT_NEGATIVE)
-    return parser
-
-
 def resolve(script: str, parser: Parser, given: Namespace, recipe: dict[str, Any]) -> Namespace:
     """The given flags, with the recipe's values for the rest, and a name for the run's folder."""
     flags = {key: value for key, value in vars(given).items() if value is not None}
@@ -129,10 +110,9 @@ def resolve(script: str, parser: Parser, given: Namespace, recipe: dict[str, Any
 
     names = getattr(args, "domains", None) or [args.dataset]
     parts = [script.removeprefix("train_"), "+".join(map(label, names))]
-    for key in changed:
-        if key not in ("script", "dataset", "domains"):
-            value = getattr(args, key)
-            parts.append(f"{key}={label(value) if isinstance(value, str) else value}")
+    for key in [key for key in changed if key not in ("script", "dataset", "domains")]:
+        value = getattr(args, key)
+        parts.append(f"{key}={label(value) if isinstance(value, str) else value}")
     if len(name := "-".join(parts)) > 200:  # file systems stop at 255
         name = f"{name[:190]}-{digest(name)}"
     args.out = os.path.expanduser(args.out or f"runs/{name}")
@@ -166,6 +146,12 @@ def idle(args: Namespace) -> dict[str, str]:
     }
     causes = [(flag, names) for flag, names in unread if getattr(args, flag, "") in names.split()]
     return {key: cause[0] for cause in causes for key in unread[cause].split()}
+
+
+def begun(args: Namespace) -> bool:
+    """Whether --out holds a run that is to be continued."""
+    out = getattr(args, "out", None)
+    return bool(out and Path(out, "checkpoint.pt").exists() and not getattr(args, "overwrite", 0))
 
 
 def stored(args: Namespace) -> dict[str, Any]:

@@ -46,15 +46,17 @@ def epoch_line(entry: dict[str, float], epochs: int, left: float) -> str:
 
 
 def summary(result: dict[str, Any]) -> str:
-    if "pairs" in result:
+    if result.get("pairs"):
         return transfer_table(result)
     if "linear" not in result:
-        return "no accuracy without training and test labels; probe.py --export gives the features"
+        return "no accuracy without training and test labels; see probe.py --export and --predict"
     scores = [f"{name} {result[key]:.2f}%" for key, name in ACCURACIES.items() if key in result]
     text = "test accuracy: " + ", ".join(scores) + among(result)
     if "last5_mean" in result:
         text += f"\nlinear over the last epochs: {result['last5_mean']:.2f}%"
-        text += f" +- {result['last5_std']:.2f}, with {result['noise_rate']:.1%} of labels wrong"
+        text += (
+            f" +- {result['last5_std']:.2f}; we changed {result['noise_rate']:.1%} of the labels"
+        )
     return text
 
 

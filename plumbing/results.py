@@ -61,5 +61,5 @@ def finish(run: Run, scores: dict[str, Any]) -> dict[str, Any]:
         file.write(json.dumps(result, indent=1).encode() + b"\n")
     run.lock.release()
     say(summary(result))
-    say(f"checkpoint.pt, log.jsonl, result.json and views.png are in {run.out}")
+    say(f"checkpoint.pt, log.jsonl, result.json and the pictures are in {run.out}")
     return result

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from plumbing import devices, epochs
+from plumbing import devices, flags
 from plumbing.dataset import Dataset, Split, checksum, floats
 from plumbing.epochs import check_finite, collapsed, end_epoch, record, warn_once  # noqa: F401
 from plumbing.errors import Finished, Mistake, is_main, say
@@ -20,8 +20,6 @@ from plumbing.pictures import draw_views
 from plumbing.results import finish, headline  # noqa: F401
 from plumbing.resuming import AFRESH, clear, code, placeless, resume  # noqa: F401
 from plumbing.state import Run, save, write_log
-
-SAVE_EVERY, LONG_RUN, GENTLER = epochs.SAVE_EVERY, epochs.LONG_RUN, epochs.GENTLER
 
 
 def start(
@@ -47,7 +45,7 @@ def start(
     train = train or dataset.train
     run.unlabelled = len(train) - len(dataset.train)
     overwrite = getattr(args, "overwrite", False)
-    if (run.out / "checkpoint.pt").exists() and not overwrite:
+    if flags.begun(args):
         try:
             resume(run)
         except Finished:
@@ -74,9 +72,10 @@ def start(
         say(headline(run))
         if run.epoch:
             say(f"continuing {run.out} after epoch {run.epoch}")
-        if args.epochs == 0:  # untrained, but with the data's BatchNorm statistics: a fair floor
+        if args.epochs == 0 and not getattr(args, "init", None):  # a fair floor knows the data
             rows = torch.randperm(len(train))[: run.steps * args.batch_size].view(run.steps, -1)
             torch.optim.swa_utils.update_bn((floats(train.x[i].to(device)) for i in rows), model)
+        if args.epochs == 0:
             save(run)
         unless_it_starts.pop_all()
 

@@ -3,6 +3,7 @@
 import json
 import math
 from argparse import Namespace
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
@@ -20,7 +21,7 @@ from plumbing.flags import stored
 
 
 @dataclass
-class Run:
+class Run(AbstractContextManager):
     args: Namespace
     dataset: Dataset
     checksum: int
@@ -52,14 +53,11 @@ class Run:
     def steps(self) -> int:
         return (len(self.dataset.train) + self.unlabelled) // self.args.batch_size
 
-    def __enter__(self) -> "Run":
-        return self
-
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.lock.release()  # in a notebook, the process outlives the run
         if isinstance(error, KeyboardInterrupt) and (self.out / "checkpoint.pt").exists():
-            command = "the same command" + getattr(self.args, "overwrite", 0) * " less --overwrite"
-            error.add_note(f"{command} continues the run")
+            less = " less --overwrite" if getattr(self.args, "overwrite", False) else ""
+            error.add_note(f"the same command{less} continues the run")
 
 
 def save(run: Run) -> None:

@@ -71,7 +71,7 @@ def test_a_loss_a_view_and_a_backbone_are_added_at_the_top_level_and_the_edit_is
     edit("train_ssl.py", '    if args.loss == "spectral"', branch)
     edit("augment.py", '"simsiam", "gaussian"', '"dim", ')
     edit("augment.py", '"gaussian": partial', '"dim": lambda x: x * (1 - sigma), ')
-    edit("model.py", '"small", "preact18"', '"thin", ')
+    edit("model.py", '"small", "pooled"', '"thin", ')
     branch = 'if arch == "thin":\n            self.backbone, head = mlp(768, width, 1), [width, 8]'
     edit("model.py", 'if arch == "small"', f"{branch}\n        el")
     mine = "--loss mine --mu 2 --views dim --sigma 0.2 --arch thin --width 9 --out mine"

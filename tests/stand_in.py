@@ -1,0 +1,106 @@
+"""A stand-in for a GPU, on which test_devices.py runs commands: `stand_in.py COMMAND...`.
+
+Its tensors hold CPU tensors. It raises where CUDA or MPS would, and at a copy or a wait in a step.
+It knows nothing of autocast, DDP or real kernels, and rests on a private interface of torch.
+"""
+
+import contextlib
+import importlib
+import sys
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as tree
+from torch.utils import backend_registration
+from torch.utils._python_dispatch import TorchDispatchMode
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from plumbing import batches, devices, runs  # noqa: E402
+
+aten = torch.ops.aten
+WAITS = {aten._local_scalar_dense, aten.nonzero, aten.bincount}
+
+
+class Remote(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, held):
+        self = cls._make_wrapper_subclass(
+            cls,
+            held.shape,
+            held.stride(),
+            held.storage_offset(),
+            dtype=held.dtype,
+            device="standin:0",
+        )
+        assert held.dtype != torch.float64, "MPS has no float64"
+        self.held = held
+        return self
+
+    def __reduce_ex__(self, protocol):
+        return self.held.__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_dispatch__(cls, *call):
+        return Device.__torch_dispatch__(None, *call)
+
+
+class Device(TorchDispatchMode):
+    in_step = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, kind = dict(kwargs or {}), op.overloadpacket
+        tensors = [t for t in tree.tree_leaves([args, kwargs]) if torch.is_tensor(t)]
+        remote = {id(t.held): t for t in tensors if isinstance(t, Remote)}
+        local = any(t.ndim > 0 and not isinstance(t, Remote) for t in tensors)
+        arrives = bool(remote)
+        if kind is aten.copy_:
+            arrives = isinstance(args[0], Remote)
+        elif kwargs.get("device") is not None:
+            arrives, kwargs["device"] = kwargs["device"].type == "standin", torch.device("cpu")
+        if local and remote:
+            assert kind is aten.copy_ or (kind is aten.index and isinstance(args[0], Remote)), op
+        crosses = (arrives and local) or (remote and (kind in WAITS or not arrives))
+        assert not (crosses and Device.in_step), f"{op} copies or waits in a step"
+
+        args, kwargs = tree.tree_map_only(Remote, lambda t: t.held, (args, kwargs))
+        if kind is aten.convolution_overrideable:
+            op = aten.convolution
+        elif kind is aten.convolution_backward_overrideable:
+            op, args = aten.convolution_backward, (*args[:3], None, *args[3:])
+        result = op(*args, **kwargs)
+        if not arrives:
+            return result
+        return tree.tree_map_only(
+            torch.Tensor, lambda t: remote[id(t)] if id(t) in remote else Remote(t), result
+        )
+
+
+def watched_batches(train, epoch, args, real=batches.batches):
+    if epoch == 1 and not Path(args.out, "stopped").exists():
+        Path(args.out, "stopped").touch()
+        raise KeyboardInterrupt
+    for batch in real(train, epoch, args):
+        Device.in_step = True
+        yield batch
+
+
+def record(*args, real=runs.record, **terms):
+    Device.in_step = False  # the log may wait, about once a second
+    real(*args, **terms)
+
+
+if __name__ == "__main__":
+    backend_registration._setup_privateuseone_for_python_backend("standin")
+    torch.__future__.set_overwrite_module_params_on_conversion(True)
+    torch.autocast = lambda *args, **kwargs: contextlib.nullcontext()
+    devices.choose = lambda name: torch.device("standin:0")
+    batches.batches, runs.record = watched_batches, record
+    with Device(), torch.autograd.set_multithreading_enabled(False):
+        for script, *argv in map(str.split, sys.argv[1:]):
+            main = importlib.import_module(script).main
+            try:
+                main(argv)
+            except KeyboardInterrupt:
+                main(argv)

@@ -1,0 +1,62 @@
+"""--init: starting from a run, or from torchvision's weights."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from helpers import (
+    SCRIPTS,
+    interrupted_after,
+    on_images,
+    refusal,
+    run,
+    same_weights,
+    train,
+    weights,
+)
+from test_faults import Trap
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_with_no_epochs_the_weights_stay_exactly_as_they_are(script):
+    train("train_ssl", *on_images("train_ssl"), out="first")
+    train(script, *on_images(script), "--image-size", 12, "--init", "first", "--epochs", 0)
+    assert same_weights("first", "out")
+
+
+def test_a_head_that_does_not_fit_starts_afresh_and_the_run_outlives_its_source():
+    train("train_ssl", *on_images("train_ssl"), out="first")
+    flags = [*on_images("train_noisy"), "--loss", "ce", "--init", "first/checkpoint.pt"]
+    assert "the backbone of first" in run("train_noisy", *flags, "--out", "whole").stdout
+    with interrupted_after(1):
+        run("train_noisy", *flags, "--out", "out")
+    shutil.rmtree("first")
+    train("train_noisy", *flags)
+    train("train_noisy", *flags[:-2], out="scratch")
+    assert same_weights("whole", "out") and not same_weights("scratch", "out")
+
+
+@pytest.mark.parametrize("archive", [True, False])
+def test_torchvisions_resnet_50_is_taken_in_either_file_format(archive):
+    theirs = {
+        k: v for k, v in torchvision.models.resnet50().state_dict().items() if "tracked" not in k
+    }
+    torch.save(theirs, "r.pth", _use_new_zipfile_serialization=archive)
+    flags = [*on_images("train_sup"), "--init", "r.pth", "--epochs", 0, "--limit", 16]
+    assert "--arch resnet50" in refusal("train_sup", *flags)
+    if archive:
+        train("train_sup", *flags, "--arch", "resnet50")
+        ours = weights()
+        assert all(torch.equal(ours[f"backbone.1.{k}"], theirs[k]) for k in theirs if "fc" not in k)
+
+
+def test_weights_that_cannot_be_used_get_one_line_and_are_kept():
+    flags = on_images("train_ssl")
+    train("train_ssl", *flags)
+    torch.save({"weight": Trap()}, "trap.pth")
+    assert "pickled" in refusal("train_ssl", *flags, "--init", "trap.pth")
+    assert "had --arch small" in refusal("train_ssl", *flags, "--init", "out", "--arch", "pooled")
+    assert "delete" in refusal("train_ssl", *flags, "--init", "out", "--out", "out", "--overwrite")
+    assert Path("out/checkpoint.pt").exists() and not Path("unpickled").exists()

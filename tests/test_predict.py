@@ -1,0 +1,141 @@
+"""Using what was trained: predictions, a target without labels, real noise, and neighbours."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import QUICK, on_images, refusal, run, save_folder, save_images, train
+from PIL import Image
+
+import data
+import probe
+from plumbing import export
+from plumbing.dataset import Split
+
+
+def predict(path, *flags, run_folder="out"):
+    Path("p.csv").unlink(missing_ok=True)
+    done = run("probe", "--checkpoint", run_folder, "--predict", path, "--out", "p.csv", *flags)
+    assert done.returncode == 0, done.stderr
+    with open("p.csv", encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file)), done.stderr
+
+
+def right(rows, y):
+    return round(100 * np.mean([row["label"] == str(c) for row, c in zip(rows, y, strict=True)]), 2)
+
+
+@pytest.mark.parametrize("loss", ["spectral", "gce"])
+def test_predictions_are_those_behind_the_runs_figure_and_given_has_no_added_noise(loss):
+    result = train("train_noisy", *on_images("train_noisy"), "--noise", 0.7, "--loss", loss)
+    rows, _ = predict("a.npz")
+    assert list(rows[0]) == ["row", "label", "confidence", "given"]
+    assert [(row["row"], row["given"]) for row in rows] == [
+        (f"{i}", f"{i % 4}") for i in range(104)
+    ]
+    assert right(rows[64:], np.arange(40) % 4) == result["linear"] < 100
+
+
+def test_every_image_of_a_folder_gets_a_line_and_a_wrong_label_stands_out():
+    train(
+        "train_sup", "--dataset", save_folder("mine", {"é a": 20, "=b": 20}), *QUICK, "--epochs", 8
+    )
+    new = {"train/é a": 2, "test/=b": 2, "train/new c": 1, "unlabelled/x a": 1, ".": 1}
+    save_folder("new", new)
+    shutil.move("new/test/=b/1-0.png", "new/train/é a/wrong.png")
+    Path("new/broken.png").write_bytes(b"no picture")
+    rows, warnings = predict("new")
+    assert Path("p.csv").read_bytes().startswith(b"\xef\xbb\xbffile,") and "broken.png" in warnings
+    assert [row["given"] for row in rows] == ["", "'=b", "new c", "é a", "é a", "é a", ""]
+    differ = [row["file"] for row in rows if row["given"] == "é a" != row["label"]]
+    assert differ == ["train/é a/wrong.png"]
+    ((one,), _) = predict("new/train/é a/wrong.png")
+    assert (list(one), one["label"]) == (["file", "label", "confidence"], "'=b")
+
+
+@pytest.mark.parametrize(
+    ("file", "label"),
+    [("train/x.png", "train"), ("train/bus/x.png", "bus"), ("zip/test/train/x.png", "train")],
+)
+def test_a_class_named_train_is_told_from_the_split(file, label):
+    assert data.label_of(file, ["bus", "train"]) == label
+
+
+def test_what_begins_like_a_formula_stays_text():
+    cells = ["=1+1", "+a", "-2+3", "@x", "\t=1", " =1", "-1", "a=b", 0.5]
+    export.write_csv(Path("a.csv"), {"label": cells})
+    read = Path("a.csv").read_text(encoding="utf-8-sig").splitlines()[1:]
+    assert read == [f"'{cell}" for cell in cells[:6]] + ["-1", "a=b", "0.5"]
+
+
+def test_new_rows_get_the_runs_scaling_and_so_does_a_run_that_starts_from_it():
+    y = np.arange(300) % 3
+    x = 1000 * (np.random.default_rng(0).normal(size=(300, 6)) + 8 * np.eye(3, 6)[y])
+    np.savez("t.npz", x_train=x, y_train=y)
+    np.savez("new.npz", x_train=x[y == 2])
+    train("train_sup", "--dataset", "t.npz", "--recipe", "fast")
+    assert right(predict("new.npz")[0], [2] * 100) == 100
+    train("train_ssl", "--dataset", "new.npz", "--recipe", "fast", "--init", "out", out="more")
+    assert torch.equal(*(torch.load(f"{out}/checkpoint.pt")["ranges"] for out in ("out", "more")))
+
+
+def test_a_mistake_gets_one_line_and_replaces_nothing():
+    train("train_ssl", "--dataset", save_images("u.npz", y_train=None, y_test=None), *QUICK)
+    np.savez("table.npz", x_train=np.eye(3))
+    Path("old.csv").write_text("mine")
+    labelled = ["--dataset", save_images("a.npz")]
+    for flags, words in [
+        ("--predict u.npz", "--out FILE.csv"),
+        ("--predict u.npz --out old.csv", "exists already"),
+        ("--predict table.npz --out p.csv", "trained on images"),
+        ("--predict old.csv --out p.csv", "no images"),
+        ("--predict nowhere --out p.csv", "does not exist"),
+    ]:
+        assert words in refusal("probe", "--checkpoint", "out", *labelled, *flags.split())
+    assert "--dataset" in refusal(
+        "probe", "--checkpoint", "out", "--predict", "u.npz", "--out", "p.csv"
+    )
+    assert "train_uda.py" in refusal("probe", "--checkpoint", "out", "--source", "a")
+    assert Path("old.csv").read_text() == "mine" and not Path("p.csv").exists()
+    assert len(predict("u.npz", *labelled)[0]) == 104
+
+
+@pytest.mark.parametrize("flags", [[], ["--head", "linear"], ["--loss", "ce", "--source", "a"]])
+def test_a_target_without_labels_is_labelled_as_a_run_that_has_them_scores_it(flags):
+    flags = [*on_images("train_uda"), *flags]
+    scored = train("train_uda", *flags, out="scored")["pairs"]["a->b"]
+    save_images("b.npz", 32, seed=1, y_train=None, y_test=None)
+    assert train("train_uda", *flags)["pairs"] == {}
+    assert right(predict("b.npz")[0][32:], np.arange(40) % 4) == scored
+
+
+def test_an_adaptation_run_takes_one_of_its_sources_and_data_that_has_moved():
+    pairs = train("train_uda", *on_images("train_uda"))["pairs"]
+    assert "--source" in refusal(
+        "probe", "--checkpoint", "out", "--predict", "a.npz", "--out", "p.csv"
+    )
+    Path("moved").mkdir()
+    moved = [Path(name).rename(f"moved/{name}") for name in ("a.npz", "b.npz")]
+    rows, warnings = predict(moved[0], "--domains", *moved, "--source", "b")
+    assert right(rows[32:], np.arange(40) % 4) == pairs["b->a"] and warnings == ""
+
+
+def test_noise_added_to_a_users_own_labels_is_announced():
+    done = run("train_noisy", *on_images("train_noisy"))
+    assert "--noise 0" in done.stderr and "understates" in done.stdout
+    assert run("train_noisy", *on_images("train_noisy"), "--noise", 0).stderr == ""
+
+
+def test_the_picture_of_neighbours_puts_like_beside_like():
+    model = torch.nn.Linear(1, 1)
+    model.backbone = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    x = torch.zeros(36, 3, 8, 8, dtype=torch.uint8)
+    x[range(36), torch.arange(36) % 3] = 200  # red, green and blue
+    probe.draw_neighbours(model, Split(x, None, np.arange(36)), Path("n.png"))
+    pixels = np.asarray(Image.open("n.png"))
+    for top in range(62, len(pixels), 112):  # through the left half of each row
+        assert len({*map(tuple, pixels[top, :600])} - {(255, 255, 255)}) == 1
+    assert len(np.unique(pixels.reshape(-1, 3), axis=0)) == 4
