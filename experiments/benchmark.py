@@ -12,7 +12,6 @@ import importlib.util
 import math
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import tempfile
@@ -42,11 +41,12 @@ from plumbing.errors import Mistake, launch  # noqa: E402
 from specl import spectral_loss  # noqa: E402
 
 # (batch size, steps in a turn). A GPU takes the paper's batch, and an epoch of CIFAR-10.
-ON_CPU = {"preact18": (32, 1), "small": (256, 2), "views": (256, 8)}
-ON_GPU = {"preact18": (512, 97), "small": (256, 195), "views": (512, 97)}
+ON_CPU = {"preact18": (32, 1), "small": (256, 2), "fast": (256, 4), "views": (256, 8)}
+ON_GPU = {"preact18": (512, 97), "small": (256, 195), "fast": (256, 195), "views": (512, 97)}
 ROWS = {
     "preact18": ["ours", "ours --compile", "plain", "lightly", "limit"],
     "small": ["ours", "ours --compile", "plain", "lightly", "limit"],
+    "fast": ["ours", "ours --compile", "limit"],  # --recipe fast: pooled, on its small views
     "views": ["ours", "torchvision", "kornia"],
 }
 
@@ -68,6 +68,8 @@ def turn(job: Namespace, views: float) -> Iterator[None]:
     if job.device.type == "cuda":
         peak = torch.cuda.max_memory_allocated()
     else:
+        import resource  # which Windows lacks
+
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         peak *= 1 if sys.platform == "darwin" else 1024
     job.pipe.send((rate, peak / 2**30))
@@ -81,7 +83,8 @@ def ours(job: Namespace) -> None:
             yield from batches(*args)
 
     np.savez(job.folder / "images.npz", x_train=job.images)
-    sys.argv = ["train_ssl.py", "--dataset", str(job.folder / "images.npz"), "--arch", job.task]
+    sys.argv = ["train_ssl.py", "--dataset", str(job.folder / "images.npz")]
+    sys.argv += ["--recipe" if job.task == "fast" else "--arch", job.task]
     sys.argv += ["--batch-size", str(job.batch), "--epochs", "1000", "--device", job.device.type]
     sys.argv += ["--out", str(job.folder / "run"), *job.row.split()[1:]]
     epochs.LONG_RUN = math.inf  # waiting for its turn would pass for a slow step
@@ -197,8 +200,12 @@ def batched_views(job: Namespace) -> None:
 
 def limit(job: Namespace) -> None:
     """The views a second if a view's counted operations ran as one large matrix product does."""
+    args = train_ssl.parse_args(["--recipe" if job.task == "fast" else "--arch", job.task])
+    view = augment.simsiam(
+        torch.rand(2, 3, args.image_size, args.image_size), scale=args.view_scale
+    )
     with FlopCounterMode(display=False) as counter:
-        Encoder(job.task)(torch.rand(2, 3, 32, 32)).sum().backward()
+        Encoder(args.arch, width=args.width)(view).sum().backward()
     side, repeats = (2048, 4) if job.device.type == "cpu" else (8192, 50)
     dtype = devices.DTYPES[devices.precision("auto", job.device)]
     a, b, product = torch.randn(3, side, side, device=job.device).to(dtype)

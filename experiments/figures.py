@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import test_specl as theory  # noqa: E402
-from plumbing import flags  # noqa: E402
+from plumbing import checkpoints, flags  # noqa: E402
 from plumbing.errors import Mistake, launch  # noqa: E402
 
 try:
@@ -187,7 +187,11 @@ def draw_transfer(graphs: int = 30) -> Figure:
 
 # ---- The user's runs
 
-CURVES = {"loss": "Loss", "r2": "‖E z‖², the squared mean", "rank": "Rank, the directions in use"}
+CURVES = {
+    "loss": "Loss, less any constant μτ²",
+    "r2": "‖E z‖², the squared mean",
+    "rank": "Rank, the directions in use",
+}
 
 
 class Run(NamedTuple):
@@ -215,6 +219,16 @@ def read_run(folder: Path, name: str) -> Run:
         }
         reading = result
         found = json.loads(result.read_text(encoding="utf-8")) if result.exists() else {}
+        args = found.get("args", {})
+        if not found and (folder / "checkpoint.pt").exists():
+            args = checkpoints.read(folder)["args"]
+        if args.get("loss") in ("spectral", "infonce"):
+            name += f" (τ = {args['tau']:g})"
+        if args.get("loss") == "spectral":  # each term of the loss holds the constant mu * tau^2
+            terms = args.get("ssl_weight", 1) + args.get("sup_weight", 0)
+            terms *= 2 if args.get("views") == "simsiam+dacl" else 1
+            constant = terms * args["mu"] * args["tau"] ** 2
+            curves["loss"] = [(epoch, loss - constant) for epoch, loss in curves["loss"]]
         if found.get("class_cosines") is None:
             return Run(name, curves, [], None)
         classes = [str(c) for c in found["classes"]]

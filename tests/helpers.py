@@ -21,7 +21,7 @@ SCRIPTS = ["train_ssl", "train_sup", "train_noisy", "train_uda"]
 QUICK = ["--arch", "small", "--image-size", 16, "--batch-size", 16, "--epochs", 2]
 QUICK += ["--precision", "fp32"]  # the same on machines with bf16 and without
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-posix = pytest.mark.skipif(os.name != "posix", reason="needs signals, permissions or torchrun")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 
 def run(script, *flags):
@@ -62,6 +62,8 @@ def refusal(script, *flags):
 
 def start(script, *flags, processes=None, env=ENV):
     """The script in a process of its own, or under torchrun."""
+    if processes and os.name != "posix":
+        pytest.skip("torchrun does not start on Windows")
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     launcher = [*launcher, "--nproc-per-node", str(processes)] if processes else []
     command = [sys.executable, *launcher, str(ROOT / f"{script}.py"), *map(str, flags)]

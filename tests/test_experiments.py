@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, finish, refusal, run, start
+from helpers import ROOT, finish, posix, refusal, run, start
 
 from experiments import tables
 
@@ -29,7 +29,7 @@ def planned(command):
 def test_every_command_passes_its_scripts_parser(name, scale):
     runs = planned(f"{name} --scale {scale} --seed 0")
     assert len({args.out for args in runs}) == len(runs) > 1
-    assert all((args.arch == "small") == (scale == "laptop") for args in runs)
+    assert all((args.arch in ("small", "pooled")) == (scale == "laptop") for args in runs)
 
 
 @pytest.mark.parametrize("name", PAPER)
@@ -72,6 +72,7 @@ def test_a_table_is_run_by_the_real_script_and_only_once():
         assert f"| {row} | {result['linear']:.2f} |" in first.stdout
 
 
+@posix
 def test_the_benchmark_runs_each_kind_of_row():
     flags = ["--tasks", "small", "--turns", 1, "--batch-size", 4]
     skipped = ["--skip", "ours --compile", "lightly", "kornia"]
@@ -82,7 +83,7 @@ def test_the_benchmark_runs_each_kind_of_row():
 
 def test_the_tables_in_the_docs_are_those_of_the_stored_results(monkeypatch):
     monkeypatch.chdir(ROOT)
-    page = (ROOT / "docs/results.md").read_text()
+    page = (ROOT / "docs/results.md").read_text("utf-8")
     commands = re.findall(r"^python experiments/reproduce.py (.*--scale laptop.*)$", page, re.M)
     assert commands
     for command in commands:
@@ -93,7 +94,7 @@ def test_the_tables_in_the_docs_are_those_of_the_stored_results(monkeypatch):
 
 def test_the_headline_figures_are_those_of_the_results_page():
     headline, measured = (
-        set(re.findall(r"[\d.]+ ± [\d.]+", (ROOT / page).read_text()))
+        set(re.findall(r"[\d.]+ ± [\d.]+", (ROOT / page).read_text("utf-8")))
         for page in ("README.md", "docs/results.md")
     )
     assert headline and headline <= measured

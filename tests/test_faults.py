@@ -11,6 +11,7 @@ from helpers import (
     finish,
     interrupted_after,
     on_images,
+    posix,
     refusal,
     run,
     same_weights,
@@ -22,8 +23,10 @@ from helpers import (
 )
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-def test_a_live_run_keeps_its_folder_and_a_killed_one_continues_bit_for_bit(stop):
+@posix
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
+def test_a_live_run_keeps_its_folder_and_a_killed_one_continues_bit_for_bit(name):
+    stop = getattr(signal, name)
     flags = [*on_images("train_ssl"), "--epochs", 12]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     process = start("train_ssl", *flags, "--out", "out")

@@ -12,7 +12,7 @@ from PIL import Image
 
 pytest.importorskip("matplotlib")
 
-from experiments import figures  # noqa: E402
+from experiments import figures, wrong_labels  # noqa: E402
 from plumbing.errors import Mistake  # noqa: E402
 
 ROOT = Path(__file__).parent.parent
@@ -68,6 +68,25 @@ def test_runs_of_every_kind_are_drawn_together_and_names_stay_text(tmp_path):
     assert cosines.axes[0].images[0].get_array()[1, 2] == -0.5
     figures.main(["--runs", *map(str, folders), "--out", str(tmp_path / "new/out")])
     assert {p.name for p in (tmp_path / "new/out").iterdir()} == {"runs.png", "class_cosines.png"}
+
+
+def test_a_run_is_named_with_its_tau_and_its_loss_is_drawn_without_the_constant(tmp_path):
+    args = {"loss": "spectral", "tau": 0.5, "mu": 10}
+    curves = figures.draw_runs([make_run(tmp_path / "a", result={"args": args})])["runs"]
+    assert curves.legends[0].texts[0].get_text() == "a (τ = 0.5)"
+    assert curves.axes[0].lines[0].get_ydata()[0] == 1 - 2.5
+
+
+def test_the_demonstration_sets_the_formula_beside_runs_of_the_real_script(monkeypatch, capsys):
+    monkeypatch.setattr(wrong_labels, "NOISES", [0.6])
+    results = wrong_labels.main(["--limit", "1024", "--batch-size", "64", "--precision", "fp32"])
+    plain, cured = (results[loss, 0.6][0] for loss in (wrong_labels.PLAIN, wrong_labels.WITH_TAU))
+    assert wrong_labels.predicted_r2(0.6, mu=1, tau=0) == pytest.approx(0.9)
+    assert plain["r2"] > 0.7 and cured["r2"] < 0.1 and cured["class_mean"] > plain["class_mean"]
+    said = capsys.readouterr()
+    assert f"| 0.90 | {plain['r2']:.2f} | {plain['class_mean']:.2f} |" in said.out
+    assert "raise --tau or --mu" in said.err and "--lr" not in said.err
+    assert Image.open("runs/wrong-labels/wrong_labels.png").width > 1000
 
 
 def test_a_line_that_is_still_being_written_is_left_out(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, SCRIPTS, log, refusal, run, save_folder, snapshot, train
+from helpers import QUICK, SCRIPTS, log, posix, refusal, run, save_folder, snapshot, train
 from PIL import Image, PngImagePlugin
 
 import data
@@ -110,6 +110,7 @@ def test_an_ordinary_file_gives_the_picture_that_a_viewer_shows(name):
     assert np.abs(centres - np.atleast_3d(shown)[16::32, 16::32]).max() <= 3
 
 
+@posix
 def test_litter_is_no_class_and_no_sample(capsys):
     clean = load(save_folder("photos", {"a": 12, "b": 12}))
     save_folder("photos", {".ipynb_checkpoints": 1, "a/.thumbnails": 1, "__MACOSX/a": 1})

@@ -4,9 +4,10 @@ import venv
 import zipfile
 from pathlib import Path
 
-from helpers import ROOT, call
+from helpers import ROOT, call, posix
 
 
+@posix
 def test_the_wheel_installs_one_name_and_trains_beside_the_users_own_modules():
     pip = [sys.executable, "-m", "pip"]
     call(*pip, "wheel", "--no-deps", "--no-build-isolation", "--no-index", str(ROOT))

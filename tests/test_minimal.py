@@ -11,7 +11,7 @@ from helpers import ROOT
 
 from specl import spectral_loss
 
-SOURCE = (ROOT / "examples/minimal.py").read_text()
+SOURCE = (ROOT / "examples/minimal.py").read_text("utf-8")
 
 
 @pytest.mark.parametrize(("tau", "mu"), [(0, 10), (0.5, 10), (1, 2)])

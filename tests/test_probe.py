@@ -142,7 +142,7 @@ def test_an_export_has_the_backbones_features_by_file_and_the_docs_load_that_bac
 
     pixels = np.stack([Image.open(Path(folder, name)) for name in exported["files_train"]])
     scope = {"images": torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255}
-    exec((ROOT / "docs/usage.md").read_text().split("```python")[1].split("```")[0], scope)
+    exec((ROOT / "docs/usage.md").read_text("utf-8").split("```python")[1].split("```")[0], scope)
     np.testing.assert_allclose(scope["features"].detach(), exported["x_train"], atol=1e-5)
 
 
