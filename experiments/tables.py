@@ -11,7 +11,6 @@ import data
 
 TAUS = [0, 0.1, 0.2, 0.5, 1]
 NAMES = ["1", "2", "3", "4", "5", "6", "8", "9", "10", "11", "12", "dacl", "recipe", "flips"]
-NAMES += ["classes"]
 LAPTOP_DIGITS = (
     "--domains mnist usps --limit 7000 --image-size 16 --arch small --batch-size 256 --epochs 10"
 )
@@ -116,15 +115,6 @@ def definition(name: str, laptop: bool) -> Table:
             columns = by_pair(flags, list(permutations(data.DOMAINS[group], 2)))
             rows = {"ERM": "--loss ce --source {source}"} | by_tau(TAUS)
             return Table("adaptation between all pairs of domains", rows, columns, average=True)
-        case "classes":
-            rows = by_tau([0, 0.5]) | {"τ = 0, --output-bn": "--tau 0 --output-bn"}
-            start = "--dataset cifar100" + (" --recipe fast" if laptop else "")
-            columns = {
-                f"{task} μ = {mu}": (f"train_{task} {start} --mu {mu}", "linear")
-                for task in ("ssl", "sup")
-                for mu in (1, 10)
-            }
-            return Table("a hundred classes, with a centring BatchNorm as control", rows, columns)
         case "recipe":
             rows = {"our defaults": "", "as printed": "--warmup 0 --clip 0"}
             columns = {d: (f"train_ssl --dataset {d}", "linear") for d in datasets}

@@ -29,7 +29,7 @@ def planned(command):
 def test_every_command_passes_its_scripts_parser(name, scale):
     runs = planned(f"{name} --scale {scale} --seed 0")
     assert len({args.out for args in runs}) == len(runs) > 1
-    assert all((args.arch in ("small", "pooled")) == (scale == "laptop") for args in runs)
+    assert all((args.arch == "small") == (scale == "laptop") for args in runs)
 
 
 @pytest.mark.parametrize("name", PAPER)
