@@ -36,7 +36,7 @@ class Encoder(nn.Module):
         if arch == "small":
             self.backbone, head = small(), [256, 512, 128]
         elif arch == "pooled":
-            self.backbone, head = pooled(width), [2 * width, 512, 128]
+            self.backbone, head = pooled(width), [4 * width, 512, 128]
         elif arch == "preact18":
             self.backbone, head = preact18(), [512, 2048, 1024]
         elif arch == "resnet50":
@@ -118,15 +118,23 @@ def small() -> nn.Sequential:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
+class Average(nn.Module):
+    """The mean over an image. AdaptiveAvgPool2d's gradient is not channels-last, and so slower."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).mean(dim=(1, 2))
+
+
 def pooled(width: int = 256) -> nn.Sequential:
     """The fast recipe's backbone. Pooling comes before BatchNorm, which then has less to read."""
     layers: list[nn.Module] = [Centre()]
-    for inputs, outputs in pairwise([3, math.ceil(3 * width / 16), math.ceil(width / 2)]):
+    c = math.ceil(width / 8)  # the channels are 32, 96, 192 and 1024 at the default width
+    for inputs, outputs in (3, c), (c, 3 * c):
         layers += [conv3x3(inputs, outputs), nn.MaxPool2d(2, ceil_mode=True)]
         layers += [nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-    for conv in conv3x3(outputs, width), nn.Conv2d(width, 2 * width, kernel_size=1, bias=False):
+    for conv in conv3x3(3 * c, 6 * c), nn.Conv2d(6 * c, 4 * width, kernel_size=1, bias=False):
         layers += [conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return nn.Sequential(*layers, Average())
 
 
 def mlp(inputs: int, width: int, depth: int) -> nn.Sequential:
