@@ -162,11 +162,11 @@ def linear_mix(x: Tensor, alpha: float = 0.9) -> Tensor:
 
 
 def geometric_mix(x: Tensor, alpha: float = 0.9) -> Tensor:
-    """x^lambda * partner^(1 - lambda), with lambda ~ U(alpha, 1). x must not be negative."""
+    """x^lambda * partner^(1 - lambda), with lambda ~ U(alpha, 1). A negative value counts as 0."""
     n = len(x)
     partner = x[(torch.arange(n, device=x.device) + torch.randint(1, n, [n], device=x.device)) % n]
     lam = alpha + (1 - alpha) * torch.rand([n] + [1] * (x.ndim - 1), device=x.device)
-    return x**lam * partner ** (1 - lam)
+    return x.clamp(min=0) ** lam * partner.clamp(min=0) ** (1 - lam)
 
 
 def binary_mix(x: Tensor, rho: float = 0.1) -> Tensor:

@@ -48,7 +48,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         view_scale=0.8,
         blur=False,
         batch_size=256,
-        epochs=15,
+        epochs=12,
     ),
     "fast table": dict(optimizer="muon", width=512, depth=3, views="binary", rho=0.3, epochs=10),
 }
@@ -107,8 +107,14 @@ def training_flags(doc: str | None, archs: Collection[str], views: Collection[st
     parser = flags.shared(doc, archs)
     add = parser.add
     add("--overwrite", False, "begin again in the run's folder", action="store_true")
-    add("--init", None, "start from a run's weights, or torchvision's ResNet-50's (default: none)")
-    add("--recipe", "paper", "fast is ours: minutes on a laptop", choices=["paper", "fast"])
+    init = "start from a run's weights, or from those of torchvision's ResNet-50 (default: none)"
+    add("--init", None, init, type=os.path.normpath)
+    add(
+        "--recipe",
+        "paper",
+        "the paper's with a warm-up and a clip, or ours for a laptop",
+        choices=["paper", "fast"],
+    )
     add("--optimizer", None, "the paper's, or the fast recipe's", choices=["sgd", "muon"])
     add("--view-scale", None, "a crop's side over --image-size", type=flags.between(float, 0.1, 1))
     add("--blur", None, "blur half of the image views", action=BooleanOptionalAction)
@@ -191,7 +197,9 @@ def stored_ranges(args: Namespace, columns: int) -> Tensor | None:
     """The scaling that the weights are used to: that of the run to continue, or of --init."""
     if run := args.out if flags.begun(args) else getattr(args, "init", None):
         saved = checkpoints.read(Path(run).expanduser())
-        return saved["ranges"] if saved["shape"] == [columns] else None
+        if saved["shape"] == [columns]:
+            say(one_line(f"scaling the columns as {run} did"))
+            return saved["ranges"]
     return None
 
 

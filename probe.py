@@ -178,7 +178,8 @@ def initialise(model: Encoder, args: Namespace, classes: list[str]) -> None:
     saved = checkpoints.read(path, foreign=True)
     if "args" in saved:
         weights, was = saved["model"], settings(saved)
-        advice = " ".join(f"--{key} {was[key]}" for key in ("arch", "width", "depth"))
+        keys = "arch", "width", "depth", "recipe"
+        advice = " ".join(f"--{key} {was[key]}" for key in keys)
         advice = f"its run had {advice}, and samples of shape {saved['shape']}"
     else:
         weights = {f"backbone.1.{key}": saved[key] for key in saved if not key.startswith("fc.")}
@@ -355,7 +356,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         dataset = union(list(domains.values()))
     else:
         dataset, own_head = load(checkpoint, args)
-        args.domains = None
+        if args.loss in BASELINES:  # a source's own classifier does not suit other data
+            args.domains = None
 
     result: dict[str, Any] = {}
     features: list[Tensor] = []

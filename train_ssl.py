@@ -5,8 +5,9 @@
     python train_ssl.py --dataset photos/ --recipe fast # our recipe, for a laptop
     python train_ssl.py --dataset table.npz             # a table, with DACL's mixup views
 
-The learning rate, the batch size and the paper's other numbers are in RECIPES in data.py.
-The same command continues an interrupted run. After an edit to the code, add --overwrite.
+The learning rate, batch size and epochs are in RECIPES in data.py, the networks' sizes in model.py,
+and the views' ranges in augment.py. The same command continues an interrupted run. After an edit
+to the code, give --overwrite once, to begin again.
 """
 
 import math
@@ -35,7 +36,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = data.training_flags(__doc__, ARCHS, [*augment.VIEWS, "simsiam+dacl"])
     add = parser.add
     add("--loss", "spectral", "Table 7's or Eq. A.1's, with --tau", choices=["spectral", "infonce"])
-    add("--tau", 0.5, "the zero-mean regularisation; 0 is the plain loss", type=NOT_NEGATIVE)
+    add(
+        "--tau", 0.5, "the regularisation (paper: 0.1 to 1); 0 is the plain loss", type=NOT_NEGATIVE
+    )
     add("--mu", 10.0, "the weight of the spectral loss's negative term (B.2)", type=POSITIVE)
     add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)
     args = parser.parse_args(argv)
@@ -48,7 +51,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 
 def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
-    """For a loss of your own, add a branch here and its name to the choices of --loss above."""
+    """z1 and z2 are N x d, not normalised, and in bf16 or fp16 under mixed precision.
+
+    For a loss of your own, add a branch here and its name to the choices of --loss above.
+    """
     if args.loss == "spectral":
         return spectral_loss(z1, z2, tau=args.tau, mu=args.mu)  # Table 7
     if args.loss == "infonce":
@@ -59,7 +65,7 @@ def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
     device = devices.choose(args.device)
-    # torchrun starts this script once for each GPU. A second call of main finds them joined.
+    # `torchrun --nproc-per-node 2` starts this script twice, once for each of two GPUs.
     if devices.processes() > 1 and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, timeout=devices.PATIENCE, device_id=gpu)
@@ -95,7 +101,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         if args.optimizer == "sgd"
         else Muon(model.parameters(), args.lr, dtype)
     )
-    schedule = cosine(optimizer, steps, args.warmup)
+    schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is ours, not the paper's
 
     run = runs.start(
         args, dataset, views, model, optimizer, schedule, scaler, leave=False, train=train
@@ -110,15 +116,15 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                     view1, view2 = view(x), view(x)  # a positive pair
                     with torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False):
                         z1, z2 = network(view1), network(view2)
-                    # The loss compares every pair in the batch. Without the other processes'
-                    # rows, each GPU added would leave fewer negatives, and so change the loss.
+                    # Every other sample of the batch is a negative, so each process needs all rows.
+                    # Gradients flow back through gather, and end up as one process's would.
                     z1, z2 = gather(z1), gather(z2)
                     loss = loss + criterion(z1, z2, args)
 
                 optimizer.zero_grad()
                 scaler.scale(loss).backward()  # keeps fp16's gradients from rounding to 0
                 scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
+                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)  # ours too
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()

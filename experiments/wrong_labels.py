@@ -4,7 +4,7 @@
     python experiments/wrong_labels.py --seed 0 1 2
 
 It runs train_noisy.py on the demo, with only the labels connecting samples. Finished runs are
-not repeated. Any other flag goes to that script. docs/theory.md derives the prediction.
+not repeated. Other flags, such as --epochs, go to that script. docs/theory.md has the formula.
 """
 
 import contextlib
@@ -26,13 +26,14 @@ import train_noisy  # noqa: E402
 from experiments.figures import COLOURS, Axes, Figure, figure, tidy  # noqa: E402
 from experiments.reproduce import spread  # noqa: E402
 from plumbing import checkpoints, flags  # noqa: E402
-from plumbing.errors import launch  # noqa: E402
+from plumbing.errors import Mistake, launch  # noqa: E402
 from specl import optimal_shares  # noqa: E402
 
 SMALL = "--ssl-weight 0 --recipe fast --width 64 --image-size 12 --view-scale 1 --epochs 3"
 NOISES = [0, 0.2, 0.4, 0.6]
 PLAIN, WITH_TAU = "plain loss: μ = 1, τ = 0", "the paper's cure: μ = 1, τ = 1"
 LOSSES = {PLAIN: (1, 0), WITH_TAU: (1, 1), "a stronger push: μ = 10, τ = 0": (10, 0)}
+FIXED = {"--dataset", "--loss", "--mu", "--tau", "--noise", "--noise-type", "--ssl-weight"}
 UNTRAINED = "untrained"
 Results = dict[tuple[str, float], list[dict[str, Any]]]  # (loss, noise): a result for each seed
 
@@ -127,6 +128,8 @@ def main(argv: list[str] | None = None) -> Results:
     parser.add("--seed", [0], "the seeds to average over", nargs="+", type=flags.between(int, 0))
     parser.add("--out", "runs/wrong-labels", "the folder for the runs and the picture", type=Path)
     args, extra = parser.parse_known_args(argv)
+    if fixed := {flag.partition("=")[0] for flag in extra} & FIXED:
+        raise Mistake(f"the demonstration sets {', '.join(sorted(fixed))}; use train_noisy.py")
     results = {
         (loss, noise): [train(loss, noise, seed, extra, args.out) for seed in args.seed]
         for noise in NOISES

@@ -12,7 +12,7 @@ from plumbing.progress import summary
 from plumbing.state import Run
 
 FILES = ("result.json", "checkpoint.pt", "log.jsonl", "views.png", "neighbours.png")
-AFRESH = "use another --out, or --overwrite to begin again"
+AFRESH = "use another --out, or begin again by --overwrite"
 
 
 def resume(run: Run) -> None:
@@ -21,17 +21,17 @@ def resume(run: Run) -> None:
     if saved["args"]["script"] != run.args.script:
         raise Mistake(f"{run.out} is a run of {saved['args']['script']}.py; use another --out")
     if saved["args"].keys() - vars(run.args).keys():
-        raise Mistake(f"{run.out} was begun by a newer specl; upgrade, or use another --out")
+        raise Mistake(f"{run.out} has flags of a newer specl or an edited script; {AFRESH}")
     # A new flag's default is what happened before there was a flag, so old runs need no migration.
     begun = getattr(run.args, "defaults", {}) | saved["args"]
     changes = [
-        f"--{key.replace('_', '-')} {begun.get(key)} (now {value})"
-        for key, value in settings(run.args).items()
-        if placeless(begun.get(key)) != placeless(value)
-        and (key != "batch_size" or saved["checksum"] == run.checksum)  # it shrinks to fit the data
+        f"--{key.replace('_', '-')} {old} (now {new})"
+        for key, new in settings(run.args).items()
+        if (old := begun.get(key)) != new and (key == "init" or placeless(old) != placeless(new))
+        if key != "batch_size" or saved["checksum"] == run.checksum  # it shrinks to fit the data
     ]
     if changes:
-        raise Mistake(f"{run.out} was begun with {', '.join(changes)}; give those, {AFRESH}")
+        raise Mistake(f"--out {run.out} was begun with {', '.join(changes)}; give those, {AFRESH}")
     if saved["checksum"] != run.checksum:
         cause = "" if "code" in saved else ", or specl 0.1.0 misread it"
         raise Mistake(f"the data has changed since {run.out} was begun{cause}; {AFRESH}")

@@ -42,6 +42,11 @@ def test_muon_follows_nesterovs_direction_at_a_fixed_pace():
         torch.testing.assert_close(ours - before[0], 0.1 * direction)
 
 
+def test_the_geometric_mix_takes_a_tables_low_outliers_for_zero():
+    x = torch.tensor([[-1.0, 0.5], [0.5, 0.5]])
+    torch.testing.assert_close(augment.geometric_mix(x), torch.tensor([[0, 0.5], [0, 0.5]]))
+
+
 def test_a_smaller_crop_is_the_box_resized():
     images = torch.rand(1, 3, 20, 20)
     box, mirror = torch.tensor([[2.0, 4, 12, 10]]), torch.tensor([False])

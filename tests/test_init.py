@@ -58,5 +58,8 @@ def test_weights_that_cannot_be_used_get_one_line_and_are_kept():
     torch.save({"weight": Trap()}, "trap.pth")
     assert "pickled" in refusal("train_ssl", *flags, "--init", "trap.pth")
     assert "had --arch small" in refusal("train_ssl", *flags, "--init", "out", "--arch", "pooled")
+    train("train_ssl", *flags, "--init", "out/", out="more")
+    shutil.copytree("out", "other/out")
+    assert "--init out (now" in refusal("train_ssl", *flags, "--init", "other/out", "--out", "more")
     assert "delete" in refusal("train_ssl", *flags, "--init", "out", "--out", "out", "--overwrite")
     assert Path("out/checkpoint.pt").exists() and not Path("unpickled").exists()

@@ -121,6 +121,7 @@ def test_an_adaptation_run_takes_one_of_its_sources_and_data_that_has_moved():
     moved = [Path(name).rename(f"moved/{name}") for name in ("a.npz", "b.npz")]
     rows, warnings = predict(moved[0], "--domains", *moved, "--source", "b")
     assert right(rows[32:], np.arange(40) % 4) == pairs["b->a"] and warnings == ""
+    assert predict(moved[0], "--dataset", moved[1])[0] == rows
 
 
 def test_noise_added_to_a_users_own_labels_is_announced():
