@@ -41,7 +41,7 @@ def linear(
 
     def scores(f: Tensor, w: Tensor) -> Tensor:
         w = w.to(f.device)  # it lives on the CPU, since L-BFGS's many tiny steps would stall a GPU
-        return f @ w[:-1] + w[-1]
+        return F.linear(f, w[:-1].T.contiguous(), w[-1])  # f @ w + b, with a faster backward pass
 
     def fit(f: Tensor, y: Tensor, l2: float, start: Tensor) -> Tensor:
         basis = (axes / (variances.clamp(min=0) / (2 * r) + 2 * l2).sqrt()).to(f.dtype)
