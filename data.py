@@ -227,6 +227,7 @@ def read_new(
     if not names or Path(names[0]).suffix.lower() not in folders.SUFFIXES:
         raise Mistake(f"--predict {path} has no images: give a folder, an image or an .npz")
     files, size, cache = Listing(np.array(names)), args.image_size, Path(args.data_dir).expanduser()
+    folders.keep_out(path.resolve(), {"--data-dir": str(cache)})
     source = f"all of {path}"
     dataset = images.read(source, root, files, files[:0], [], size=size, limit=None, data_dir=cache)
     if len(dataset.skipped) > 5:  # more than the warnings above have named

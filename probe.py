@@ -238,7 +238,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.dataset and (args.domains or args.source):
         raise Mistake("give either --dataset or --domains and --source, not both")
     if args.export:
-        export.check(Path(args.export))
+        export.check(Path(args.export).expanduser())
     if args.out:
         export.check(Path(args.out).expanduser(), "--out", ".csv")
     return args
@@ -336,7 +336,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     device = devices.choose(given.device)
     if not is_main():  # under torchrun, one process is enough
         return {}
-    checkpoint = checkpoints.read(Path(given.checkpoint))
+    checkpoint = checkpoints.read(Path(given.checkpoint).expanduser())
     trained = settings(checkpoint)
     if (given.domains or given.source) and not trained["domains"]:
         raise Mistake("--domains and --source are for a run of train_uda.py; use --dataset")
@@ -376,7 +376,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         features = features or [embed(model, dataset.train), embed(model, dataset.test)]
         if dataset.unlabelled:
             features[0] = torch.cat([features[0], embed(model, dataset.unlabelled)])
-        export.write(Path(given.export), dataset, *features)
+        export.write(Path(given.export).expanduser(), dataset, *features)
     return result
 
 

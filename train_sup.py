@@ -35,9 +35,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = data.training_flags(__doc__, ARCHS, augment.VIEWS)
     add = parser.add
     add("--loss", "spectral", "Table 7's or Eq. A.1's, with --tau", choices=["spectral", "infonce"])
-    add(
-        "--tau", 0.5, "the regularisation (paper: 0.1 to 1); 0 is the plain loss", type=NOT_NEGATIVE
-    )
+    add("--tau", 0.5, "the zero-mean term: 0.1 to 1 in the paper; 0 is none", type=NOT_NEGATIVE)
     add("--mu", 10.0, "the weight of the spectral loss's negative term (B.2)", type=POSITIVE)
     add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)
     args = parser.parse_args(argv)

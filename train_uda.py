@@ -43,9 +43,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         "Table 7's, Eq. A.1's, or cross-entropy on --source alone (Table 10's ERM)",
         choices=["spectral", "infonce", "ce"],
     )
-    add(
-        "--tau", 0.5, "the regularisation (paper: 0.1 to 1); 0 is the plain loss", type=NOT_NEGATIVE
-    )
+    add("--tau", 0.5, "the zero-mean term: 0.1 to 1 in the paper; 0 is none", type=NOT_NEGATIVE)
     add("--mu", 10.0, "the weight of the spectral loss's negative term (B.2)", type=POSITIVE)
     add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)
     add(

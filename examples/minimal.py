@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 TAU = 0.5  # the zero-mean regularisation; 0 is the plain spectral loss
 MU = 10.0  # the weight of the push against the pull
-EPOCHS, BATCH_SIZE, LR = 8, 128, 0.3
+EPOCHS, BATCH_SIZE, LR = 8, 128, 0.3  # YOURS: a batch must not exceed the number of images
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

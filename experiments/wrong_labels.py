@@ -71,7 +71,7 @@ def draw_features(ax: Axes, result: dict[str, Any], title: str, colour: str) -> 
     """The test images' unit vectors, seen along their two strongest directions."""
     checkpoint = checkpoints.read(Path(result["out"]))
     model = probe.restore(checkpoint)
-    dataset = data.load(result["args"]["dataset"], Namespace(**result["args"]))
+    dataset = data.read(result["args"]["dataset"], Namespace(**result["args"]))
     z = F.normalize(probe.project(model, probe.embed(model, dataset.test)), dim=1)
     points = z @ torch.linalg.svd(z, full_matrices=False).Vh[:2].T
     points *= points.mean(dim=0).sign()  # the mean lies to the right

@@ -92,6 +92,7 @@ def test_a_mistake_gets_one_line_and_replaces_nothing():
         ("--predict u.npz --out old.csv", "exists already"),
         ("--predict table.npz --out p.csv", "trained on images"),
         ("--predict old.csv --out p.csv", "no images"),
+        (f"--predict {save_folder('new', {'a': 1})} --data-dir new/d --out p.csv", "lies in"),
         ("--predict nowhere --out p.csv", "does not exist"),
     ]:
         assert words in refusal("probe", "--checkpoint", "out", *labelled, *flags.split())
