@@ -1,11 +1,12 @@
 """Draw the pictures of the docs from computation, or the curves of your own runs.
 
-python experiments/figures.py                                # the theory, into docs/pictures/
+python experiments/figures.py                                # the docs' own, into docs/pictures/
 python experiments/figures.py --runs runs/a runs/b --out .   # runs.png and class_cosines.png
 """
 
 import json
 import math
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -185,6 +186,26 @@ def draw_transfer(graphs: int = 30) -> Figure:
     return fig
 
 
+def draw_minutes() -> Figure:
+    """The first table of docs/performance.md."""
+    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (paper|fast) \| `.*?` \| (\d+) \| ([\d.]+) \| ([\d.]+)", page, re.M)
+    fig = figure(6, 3.2)
+    ax = fig.subplots()
+    names = {"fast": "--recipe fast (ours)", "paper": "the paper's recipe, with a small network"}
+    for (recipe, name), colour in zip(names.items(), COLOURS, strict=False):
+        points = [[float(cell) for cell in row[1:]] for row in rows if row[0] == recipe]
+        ax.plot(*list(zip(*points, strict=True))[1:], "-o", color=colour, label=name)
+        for epochs, *place in points:
+            label = f"{epochs:.0f} epoch" + "s" * (epochs > 1)
+            ax.annotate(label, (place[0], place[1]), (4, -13), textcoords="offset points")
+    tidy(ax, "CIFAR-10 (JPEG copy), without labels", "minutes on two cores", "linear accuracy, %")
+    ax.margins(0.2)
+    ax.set_xlim(left=0)
+    ax.legend(loc="lower left")
+    return fig
+
+
 # ---- The user's runs
 
 CURVES = {
@@ -307,7 +328,10 @@ def main(argv: list[str] | None = None) -> None:
     else:
         out = args.out or ROOT / "docs" / "pictures"
         pictures = dict(
-            simplex=draw_simplex(), reduction=draw_reduction(), transfer=draw_transfer()
+            simplex=draw_simplex(),
+            reduction=draw_reduction(),
+            transfer=draw_transfer(),
+            minutes=draw_minutes(),
         )
     if out.is_file():
         raise Mistake(f"--out {out} is a file; name a folder")

@@ -92,9 +92,10 @@ def test_the_tables_in_the_docs_are_those_of_the_stored_results(monkeypatch):
         assert text.split("\n\n")[1] in page
 
 
-def test_the_headline_figures_are_those_of_the_results_page():
-    headline, measured = (
-        set(re.findall(r"[\d.]+ ± [\d.]+", (ROOT / page).read_text("utf-8")))
-        for page in ("README.md", "docs/results.md")
-    )
-    assert headline and headline <= measured
+def test_the_headline_table_has_the_header_and_rows_of_one_on_the_results_page():
+    def tables(page):
+        found = re.findall(r"(?:^\|.*\n)+", (ROOT / page).read_text("utf-8"), re.M)
+        return [table.splitlines() for table in found if "±" in table]
+
+    ((header, *rows),) = tables("README.md")
+    assert any(header == full[0] and set(rows) <= set(full) for full in tables("docs/results.md"))

@@ -36,14 +36,16 @@ def python(*args, cwd=ROOT):
 
 def test_the_theory_pictures_are_those_of_the_docs(tmp_path):
     figures.main(["--out", str(tmp_path)])
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.iterdir())) == 4
     for path in tmp_path.iterdir():
         with Image.open(path) as new, Image.open(ROOT / "docs/pictures" / path.name) as shown:
             assert new.size == pytest.approx(shown.size, rel=0.05)
             # Coarsely, since fonts vary: each patch has the same colour, to a twentieth.
             first, second = (np.asarray(p.convert("RGB").resize((48, 12))) for p in (new, shown))
             assert np.abs(first.astype(int) - second).max() < 13
-        assert f"(pictures/{path.name})" in (ROOT / "docs/theory.md").read_text(encoding="utf-8")
+        assert any(
+            f"(pictures/{path.name})" in p.read_text("utf-8") for p in ROOT.glob("docs/*.md")
+        )
 
 
 def test_the_optimised_angles_lie_on_the_curve_of_theorem_3_3():

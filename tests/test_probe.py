@@ -10,6 +10,8 @@ import probe
 from model import Encoder
 from plumbing.dataset import Split
 
+SNIPPET = (ROOT / "docs/your-data.md").read_text("utf-8").split("```python")[-1].split("```")[0]
+
 
 def blobs(n, seed):
     generator = torch.Generator().manual_seed(seed)
@@ -133,17 +135,28 @@ def test_a_checkpoint_is_evaluated_on_other_data():
 
 def test_an_export_has_the_backbones_features_by_file_and_the_docs_load_that_backbone():
     folder = save_folder("my photos", {".": 5})
-    train("train_ssl", "--dataset", folder, *QUICK[:4], "--epochs", 1, out="runs/ssl-demo")
-    assert run("probe", "--checkpoint", "runs/ssl-demo", "--export", "f.npz").returncode == 0
+    train("train_ssl", "--dataset", folder, *QUICK[:4], "--epochs", 1, out="runs/mine")
+    assert run("probe", "--checkpoint", "runs/mine", "--export", "f.npz").returncode == 0
     exported = np.load("f.npz")
     assert sorted(exported) == ["files_train", "x_train"]
 
     from PIL import Image
 
     pixels = np.stack([Image.open(Path(folder, name)) for name in exported["files_train"]])
-    scope = {"images": torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255}
-    exec((ROOT / "docs/usage.md").read_text("utf-8").split("```python")[1].split("```")[0], scope)
+    scope = {"x": torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255}
+    exec(SNIPPET, scope)
     np.testing.assert_allclose(scope["features"].detach(), exported["x_train"], atol=1e-5)
+
+
+@pytest.mark.parametrize("first_cell", [0, 1e9])
+def test_the_docs_scale_a_table_as_the_run_did(first_cell):
+    x = 1000 * np.random.default_rng(0).normal(size=(100, 4))
+    x[0, 0], x[:, 1] = first_cell, 7
+    np.savez("t.npz", x_train=x)
+    train("train_ssl", "--dataset", "t.npz", "--depth", 2, "--epochs", 1, out="runs/mine")
+    run("probe", "--checkpoint", "runs/mine", "--export", "f.npz")
+    exec(SNIPPET, scope := {"x": torch.from_numpy(x)})
+    np.testing.assert_allclose(scope["features"].detach(), np.load("f.npz")["x_train"], atol=1e-5)
 
 
 def test_an_export_keeps_the_labels_is_a_data_set_and_replaces_nothing():
