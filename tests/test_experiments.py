@@ -83,7 +83,7 @@ def test_the_benchmark_runs_each_kind_of_row():
 
 def test_the_tables_in_the_docs_are_those_of_the_stored_results(monkeypatch):
     monkeypatch.chdir(ROOT)
-    page = (ROOT / "docs/results.md").read_text("utf-8")
+    page = "".join(file.read_text("utf-8") for file in ROOT.glob("docs/*.md"))
     commands = re.findall(r"^python experiments/reproduce.py (.*--scale laptop.*)$", page, re.M)
     assert commands
     for command in commands:
