@@ -81,15 +81,18 @@ def knn(
     return f.new_zeros(len(f_test), r).scatter_add(1, y[nearest], (cosine / 0.1).exp())
 
 
+@torch.no_grad()
 def neighbours(
     f: Tensor, f_test: Tensor, k: int, report: Callable[[str], object] = str
 ) -> tuple[Tensor, Tensor]:
     """For each row of f_test, the cosines of its k nearest rows of f, and their numbers."""
     f, found = F.normalize(f, dim=1), []
     size = max(2**24 // len(f), 32)  # of a block of queries, whose cosines must fit in memory
+    block = f.new_empty(min(size, len(f_test)), len(f))  # reused: new ones can pile up on the heap
     for i, queries in enumerate(F.normalize(f_test, dim=1).split(size)):
         report(f"finding neighbours: {i * size:,} of {len(f_test):,}")
-        found.append((queries @ f.T).topk(min(k, len(f))))
+        cosines = torch.mm(queries, f.T, out=block[: len(queries)])
+        found.append(cosines.topk(min(k, len(f))))
     return torch.cat([top.values for top in found]), torch.cat([top.indices for top in found])
 
 

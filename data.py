@@ -177,7 +177,8 @@ def describe(dataset: Dataset) -> str:
     counts = dataset.train.y.bincount(minlength=len(classes)).tolist()
     sizes = ", ".join(f"{name} {count:,}" for name, count in zip(classes, counts, strict=True))
     if len(classes) > 12:
-        sizes = f"{classes[0]} to {classes[-1]}, with {min(counts):,} to {max(counts):,} each"
+        each = " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+        sizes = f"{classes[0]} to {classes[-1]}, with {each} each"
     return f"{len(classes):,} classes: {sizes}" + (f"; {rest:,} unlabelled" if rest else "")
 
 

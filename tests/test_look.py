@@ -28,6 +28,8 @@ def test_one_line_says_what_was_read(capsys):
     assert "\n2 classes: apple 27, sea 18; 7 unlabelled\n" in capsys.readouterr().out
     load(save_images("a.npz", y_train=np.arange(64) % 20))
     assert capsys.readouterr().out == "20 classes: 0 to 19, with 3 to 4 each\n"
+    load(save_images("b.npz", y_train=np.arange(64) % 16))
+    assert capsys.readouterr().out == "16 classes: 0 to 15, with 4 each\n"
 
 
 @pytest.mark.parametrize(

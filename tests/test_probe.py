@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from helpers import QUICK, ROOT, SCRIPTS, on_images, refusal, run, save_folder, save_images, train
 
+import classifiers
 import probe
 from model import Encoder
 from plumbing.dataset import Split
@@ -74,6 +75,15 @@ def test_knn_equals_a_vote_counted_one_by_one():
         for i in cosines.argsort(descending=True)[:200]:
             expected[y[i]] += torch.exp(cosines[i] / 0.1)
         torch.testing.assert_close(votes, expected, rtol=1e-4, atol=0)
+
+
+def test_all_blocks_of_queries_share_one_buffer(monkeypatch):
+    blocks, topk = [], torch.Tensor.topk  # holding the blocks keeps a new one off an old address
+    monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: blocks.append(x) or topk(x, k))
+    f = torch.randn(2**16, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    _, nearest = classifiers.neighbours(f, f[:600], 1)
+    assert nearest.flatten().tolist() == list(range(600))
+    assert len(blocks) == 3 and len({block.data_ptr() for block in blocks}) == 1
 
 
 def test_the_ridge_head_is_a_stationary_point_of_equation_3_4():
