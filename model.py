@@ -61,7 +61,7 @@ def dense(widths: Sequence[int]) -> list[nn.Module]:
 
 def projection(widths: Sequence[int], output_bn: bool) -> nn.Sequential:
     head = nn.Sequential(*dense(widths[:-1]), nn.Linear(widths[-2], widths[-1]))
-    if output_bn:  # off by default: it would centre the output by itself and hide what tau does
+    if output_bn:  # it centres the output only at first: its bias can learn the mean back
         head.append(nn.BatchNorm1d(widths[-1]))
     return head
 

@@ -23,7 +23,7 @@ def test_each_architecture_has_its_head(arch, features, head):
     assert [m.out_features for m in model.head if isinstance(m, torch.nn.Linear)] == head
 
 
-def test_an_output_batchnorm_centres_the_output():
+def test_an_output_batchnorm_centres_the_untrained_output():
     z = Encoder("small", output_bn=True)(torch.rand(8, 3, 16, 16))
     assert z.mean(dim=0).abs().max() < 1e-5
 
