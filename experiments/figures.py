@@ -189,20 +189,20 @@ def draw_transfer(graphs: int = 30) -> Figure:
 def draw_minutes() -> Figure:
     """The first table of docs/performance.md."""
     page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| (paper|fast) \| `.*?` \| (\d+) \| ([\d.]+) \| ([\d.]+)", page, re.M)
+    rows = re.findall(r"^\| (paper|fast) \| `(.*?)` \| \d+ \| ([\d.]+) \| ([\d.]+)", page, re.M)
     fig = figure(6, 3.2)
     ax = fig.subplots()
     names = {"fast": "--recipe fast (ours)", "paper": "the paper's recipe, with a small network"}
     for (recipe, name), colour in zip(names.items(), COLOURS, strict=False):
-        points = [[float(cell) for cell in row[1:]] for row in rows if row[0] == recipe]
+        points = [(row[1], float(row[2]), float(row[3])) for row in rows if row[0] == recipe]
         ax.plot(*list(zip(*points, strict=True))[1:], "-o", color=colour, label=name)
-        for epochs, *place in points:
-            label = f"{epochs:.0f} epoch" + "s" * (epochs > 1)
-            ax.annotate(label, (place[0], place[1]), (4, -13), textcoords="offset points")
+        for options, minutes, accuracy in points:
+            label = options.removeprefix("--recipe fast").strip().replace(" --", "\n--")
+            ax.annotate(label, (minutes, accuracy), (6, -2), textcoords="offset points", va="top")
     tidy(ax, "CIFAR-10 (JPEG copy), without labels", "minutes on two cores", "linear accuracy, %")
-    ax.margins(0.2)
+    ax.margins(0.35, 0.45)
     ax.set_xlim(left=0)
-    ax.legend(loc="lower left")
+    ax.legend(loc="upper left")
     return fig
 
 
