@@ -90,6 +90,9 @@ def test_the_tables_in_the_docs_are_those_of_the_stored_results(monkeypatch):
         text = reproduce(f"{command} --report --runs docs/results.jsonl").stdout
         assert text == reproduce(f"{command} --report --runs docs/results").stdout
         assert text.split("\n\n")[1] in page
+    for name in "recipe", "flips":  # of these, the docs quote only the last cell
+        text = reproduce(f"{name} --scale laptop --report --runs docs/results.jsonl").stdout
+        assert re.findall(r"[\d.]+ ± [\d.]+", text)[-1] in page
 
 
 def test_the_headline_table_has_the_header_and_rows_of_one_on_the_results_page():
