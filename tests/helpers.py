@@ -157,3 +157,10 @@ def on_images(script):
     if script == "train_uda":
         return ["--domains", save_images("a.npz", 32), save_images("b.npz", 32, seed=1), *QUICK]
     return ["--dataset", save_images("a.npz"), *QUICK]
+
+
+class Trap:
+    """Unpickling this makes a folder named unpickled."""
+
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)

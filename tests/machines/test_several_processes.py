@@ -23,7 +23,7 @@ def test_two_processes_give_one_processs_gradient_and_every_script_resumes_under
         f"train_uda {domains}",
         f"train_uda {domains} --loss ce --source a",
     ]
-    done = finish(start("tests/two_processes", "everything", *commands, processes=2))
+    done = finish(start("tests/machines/two_processes", "everything", *commands, processes=2))
     assert done.returncode == 0, done.stderr
     for rank in 0, 1:
         torch.testing.assert_close(torch.load(f"gradient{rank}.pt"), gradient())
@@ -66,5 +66,5 @@ def test_a_mistake_is_said_once_ahead_of_torchruns_report():
 
 @pytest.mark.parametrize(("how", "cause"), [("dies", "SIGKILL"), ("loading", "disk is gone")])
 def test_the_job_ends_with_the_cause_when_one_process_fails(how, cause):
-    done = finish(start("tests/two_processes", how, *on_images("train_ssl"), processes=2))
+    done = finish(start("tests/machines/two_processes", how, *on_images("train_ssl"), processes=2))
     assert done.returncode != 0 and cause in done.stderr

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
+    Trap,
     finish,
     interrupted_after,
     on_images,
@@ -102,11 +103,6 @@ def test_a_result_whose_checkpoint_was_deleted_is_not_overwritten():
     train("train_ssl", *on_images("train_ssl"))
     Path("out/checkpoint.pt").unlink()
     assert "result.json" in refusal("train_ssl", *on_images("train_ssl"), "--out", "out")
-
-
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("unpickled",)
 
 
 def flip_a_bit(path):

@@ -8,6 +8,7 @@ import torch
 import torchvision
 from helpers import (
     SCRIPTS,
+    Trap,
     interrupted_after,
     on_images,
     refusal,
@@ -16,7 +17,6 @@ from helpers import (
     train,
     weights,
 )
-from test_faults import Trap
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

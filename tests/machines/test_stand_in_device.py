@@ -28,7 +28,7 @@ def test_no_tensor_is_misplaced_none_is_float64_and_no_step_copies_or_waits():
         "probe --checkpoint train_uda --predict b.npz --source a --out 2.csv",
         "probe --checkpoint table --predict t.npz --out 3.csv",
     ]
-    done = finish(start("tests/stand_in", *training, *others))
+    done = finish(start("tests/machines/stand_in", *training, *others))
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("| standin, ") == 2 * len(training) + 1
     assert done.stdout.count("continuing") == len(training)

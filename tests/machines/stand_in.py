@@ -14,7 +14,7 @@ from torch.utils import _pytree as tree
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from plumbing import batches, devices, runs  # noqa: E402
 

@@ -41,9 +41,9 @@ def test_every_precision_learns_alike():
 def test_a_process_group_learns_as_a_lone_process_does():
     assert_they_learn_alike(
         alone=launch("train_sup", out="alone"),
-        nccl=launch("tests/one_gpu", "nccl", "train_sup", out="nccl"),
-        compiled=launch("tests/one_gpu", "nccl", "train_sup", "--compile", out="compiled"),
-        two=launch("tests/one_gpu", "gloo", "train_sup", out="two", processes=2),
+        nccl=launch("tests/machines/one_gpu", "nccl", "train_sup", out="nccl"),
+        compiled=launch("tests/machines/one_gpu", "nccl", "train_sup", "--compile", out="compiled"),
+        two=launch("tests/machines/one_gpu", "gloo", "train_sup", out="two", processes=2),
     )
 
 

@@ -10,6 +10,7 @@ import torch
 from helpers import (
     QUICK,
     SCRIPTS,
+    Trap,
     interrupted_after,
     log,
     refusal,
@@ -18,7 +19,6 @@ from helpers import (
     textures,
     train,
 )
-from test_faults import Trap
 
 from plumbing import arrays
 

@@ -4,10 +4,10 @@ import json
 import math
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ROOT
 from PIL import Image
 
 pytest.importorskip("matplotlib")
@@ -15,7 +15,6 @@ pytest.importorskip("matplotlib")
 from experiments import figures, wrong_labels  # noqa: E402
 from plumbing.errors import Mistake  # noqa: E402
 
-ROOT = Path(__file__).parent.parent
 CLASSES = ["cat", r"$\nonsense$", "café"]  # the second would stop mathtext
 COSINES = [[1, -0.2, 0.1], [-0.2, 1, -0.5], [0.1, -0.5, 1]]
 
