@@ -1,8 +1,11 @@
-"""Views of a batch: SimSiam's for images (Appendix B.2), and DACL's for anything.
+"""Views of a batch: SimSiam's for images (Appendix B.2), and DACL's for any data.
 
-A view takes a batch of floats in 0 to 1 and returns another, on the same device. Images must have
-three channels, so repeat a grey one. Each sample draws its own parameters. (Given a batch,
-torchvision's transforms draw once for all of it.)
+A view is a randomly changed copy of a sample. Two views of one sample are a positive pair.
+Each function here takes a batch of floats in 0 to 1, and returns a batch on the same device.
+Images must have three channels, so repeat a grey channel three times.
+
+Every sample gets its own random changes. That is why we do not call torchvision's transforms:
+given a batch, they change all of its images in the same way.
 """
 
 import math
@@ -14,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 View = Callable[[Tensor], Tensor]
-# A view of your own needs a name here, and a line in choose.
+# To add a view, put its name here, and its function into the dict in choose.
 VIEWS = ["simsiam", "gaussian", "dacl", "dacl+", "binary"]
 
 
@@ -27,7 +30,7 @@ def choose(
     scale: float = 1.0,
     blurred: bool = True,
 ) -> list[View]:
-    """The functions behind --views. Each makes a positive pair when it is called twice."""
+    """The view that --views names, in a list. For simsiam+dacl the list has two views."""
     views: dict[str, View] = {
         "simsiam": partial(simsiam, flip=flip, scale=scale, blurred=blurred),
         "gaussian": partial(gaussian, sigma=sigma),
@@ -38,13 +41,13 @@ def choose(
     return [views["simsiam"], views["dacl"]] if kind == "simsiam+dacl" else [views[kind]]
 
 
-# SimSiam (Chen and He, 2021). Images are N x 3 x side x side.
+# ---- The paper's views, from SimSiam (Chen and He, 2021). Images are N x 3 x side x side.
 
 
 def simsiam(images: Tensor, flip: bool = True, scale: float = 1.0, blurred: bool = True) -> Tensor:
     """Crop, flip, colour jitter, grey and blur, each with SimSiam's ranges and probability.
 
-    The views' side is scale times the images'. Smaller views are cheaper to train on.
+    scale is not in the paper. Below 1, it makes views smaller than images, and training faster.
     """
     n, _, _, side = images.shape
 
@@ -57,7 +60,8 @@ def simsiam(images: Tensor, flip: bool = True, scale: float = 1.0, blurred: bool
     boxes, mirror = random_boxes(n, side, images.device), chance(0.5 if flip else 0)
     images = crop(images, boxes, mirror, out=max(round(scale * side), 2))
 
-    # An image that a step passes over gets that step's neutral parameter, so no shape varies.
+    # Every step runs on the whole batch. An image that should skip a step gets the parameter that
+    # changes nothing, such as a brightness factor of 1.
     jitter = chance(0.8)
     images = brightness(images, 1 + jitter * uniform(-0.4, 0.4))
     images = contrast(images, 1 + jitter * uniform(-0.4, 0.4))
@@ -70,8 +74,8 @@ def simsiam(images: Tensor, flip: bool = True, scale: float = 1.0, blurred: bool
 
 
 def random_boxes(n: int, side: int, device: torch.device) -> Tensor:
-    """n rows of (top, left, height, width): 0.2 to 1 of the area, at ratios of 3/4 to 4/3."""
-    tries = 10
+    """n boxes as (top, left, height, width): 0.2 to 1 of the area, at ratios of 3/4 to 4/3."""
+    tries = 10  # a box may be wider or taller than the image, so draw ten and keep the first fit
     area = side**2 * (0.2 + 0.8 * torch.rand(n, tries, device=device))
     ratio = torch.exp(math.log(4 / 3) * (2 * torch.rand(n, tries, device=device) - 1))
     sizes = torch.stack([area / ratio, area * ratio], dim=2).sqrt().round()  # n x tries x 2
@@ -99,7 +103,7 @@ def luminance(images: Tensor) -> Tensor:
     return 0.2989 * red + 0.587 * green + 0.114 * blue
 
 
-# From here on, a parameter is N x 1 x 1 x 1: a value for each image.
+# In the functions below, factor, turns and sigma are N x 1 x 1 x 1: one value for each image.
 
 
 def brightness(images: Tensor, factor: Tensor) -> Tensor:
@@ -143,13 +147,13 @@ def blur(images: Tensor, sigma: Tensor) -> Tensor:
     return images
 
 
-# DACL (Verma et al., 2021). x is a batch of any shape: images, or the rows of a table.
-# Each sample's partner is a random number of places further round the batch, so never itself.
-# Each mix draws its own, so that it can be pasted alone.
+# ---- DACL's views (Verma et al., 2021). x is a batch of any shape: images, or rows of a table.
+# A mix blends each sample with a partner, which is another sample of the batch, drawn at random.
+# Each mix repeats the line that draws the partners, so that it can be pasted alone.
 
 
 def gaussian(x: Tensor, sigma: float = 0.1) -> Tensor:
-    """The baseline: x + N(0, sigma^2)."""
+    """DACL's baseline: x + N(0, sigma^2)."""
     return x + sigma * torch.randn_like(x)
 
 
@@ -170,7 +174,7 @@ def geometric_mix(x: Tensor, alpha: float = 0.9) -> Tensor:
 
 
 def binary_mix(x: Tensor, rho: float = 0.1) -> Tensor:
-    """x, with each feature taken from the partner with probability rho."""
+    """x, with each value taken from the partner with probability rho."""
     n = len(x)
     partner = x[(torch.arange(n, device=x.device) + torch.randint(1, n, [n], device=x.device)) % n]
     return torch.where(torch.rand(x.shape, device=x.device) < rho, partner, x)

@@ -1,7 +1,7 @@
-"""Classifiers on given features: linear, kNN, class means (B.6), Eq. 3.4 and B.4's head.
+"""The classifiers that judge features: linear, class means (B.6), adaptation's heads, and kNN.
 
-Each is fitted to features f with labels y, of r classes, and returns class scores for f_test.
-Test labels choose nothing: no classifier is given them.
+Each is fitted to the features f and labels y of training samples from r classes. It returns class
+scores for the features f_test. None of them is given a test label.
 """
 
 import math
@@ -22,96 +22,35 @@ def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
     return round(100 * hits / len(labels), 2)
 
 
+# ---- The paper's classifiers
+
+
 def linear(
     f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Callable[[str], object] = str
 ) -> Tensor:
-    """Softmax regression on standardised features, with no learning rate to tune.
-
-    The L2 weight is the one that best predicts a held-out fifth of the training labels.
-    report is told what is under way.
-    """
-    mean, std = f.mean(dim=0), f.std(dim=0, correction=0)
-    largest = torch.linalg.vector_norm(f, torch.inf)
-    std = torch.where(std > 1e-6 * largest, std, torch.inf)  # a constant feature becomes 0
-    order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0)).to(f.device)
-    f, y, f_test = f[order].sub_(mean).div_(std), y[order], (f_test - mean) / std
-    # L-BFGS needs far fewer steps along the features' principal axes, each scaled by its curvature.
-    covariance = torch.block_diag((f.T @ f).cpu() / len(f), torch.ones(1, 1))  # 1: the bias
-    variances, axes = torch.linalg.eigh(covariance.double())
-
-    def scores(f: Tensor, w: Tensor) -> Tensor:
-        w = w.to(f.device)  # it lives on the CPU, since L-BFGS's many tiny steps would stall a GPU
-        return F.linear(f, w[:-1].T.contiguous(), w[-1])  # f @ w + b, with a faster backward pass
-
-    def fit(f: Tensor, y: Tensor, l2: float, start: Tensor) -> Tensor:
-        basis = (axes / (variances.clamp(min=0) / (2 * r) + 2 * l2).sqrt()).to(f.dtype)
-        move = torch.zeros_like(start, requires_grad=True)
-        optimizer = torch.optim.LBFGS(
-            [move], max_iter=100, tolerance_change=1e-5, line_search_fn="strong_wolfe"
-        )
-
-        def objective() -> Tensor:
-            report(f"fitting the linear probe, at an L2 weight of {l2}")
-            optimizer.zero_grad()
-            w = start + basis @ move
-            loss = F.cross_entropy(scores(f, w), y).cpu() + l2 * w.square().sum()
-            loss.backward()
-            return loss
-
-        optimizer.step(objective)
-        return start + basis @ move.detach()
-
-    held = max(len(f) // 5, 1)
-    known = y[held:].bincount(minlength=r)[y[:held]] > 0  # no weight predicts an unseen class
-    best, w, least = 1e-1, torch.zeros(f.shape[1] + 1, r, dtype=f.dtype), math.inf
-    for l2 in 1e-1, 1e-2, 1e-3, 1e-4, 1e-5:  # each fit starts from the one before
-        trial = fit(f[held:], y[held:], l2, w)
-        error = F.cross_entropy(scores(f[:held], trial)[known], y[:held][known], reduction="sum")
-        if error > least:  # it has begun to overfit
-            break
-        best, w, least = l2, trial, error.item()
-    return scores(f_test, fit(f, y, best, w))
-
-
-def knn(
-    f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Callable[[str], object] = str
-) -> Tensor:
-    """The 200 nearest training samples vote, each with weight exp(cosine / 0.1)."""
-    cosine, nearest = neighbours(f, f_test, 200, report)
-    return f.new_zeros(len(f_test), r).scatter_add(1, y[nearest], (cosine / 0.1).exp())
-
-
-@torch.no_grad()
-def neighbours(
-    f: Tensor, f_test: Tensor, k: int, report: Callable[[str], object] = str
-) -> tuple[Tensor, Tensor]:
-    """For each row of f_test, the cosines of its k nearest rows of f, and their numbers."""
-    f, found = F.normalize(f, dim=1), []
-    size = max(2**24 // len(f), 32)  # of a block of queries, whose cosines must fit in memory
-    block = f.new_empty(min(size, len(f_test)), len(f))  # reused: new ones can pile up on the heap
-    for i, queries in enumerate(F.normalize(f_test, dim=1).split(size)):
-        report(f"finding neighbours: {i * size:,} of {len(f_test):,}")
-        cosines = torch.mm(queries, f.T, out=block[: len(queries)])
-        found.append(cosines.topk(min(k, len(f))))
-    return torch.cat([top.values for top in found]), torch.cat([top.indices for top in found])
+    """The linear probe (B.3). report is called with a line of progress."""
+    return fit_linear(f, y, r, report)(f_test)
 
 
 def class_means(z: Tensor, y: Tensor, r: int) -> Tensor:
-    """The h_c of B.6, r x d: each class's mean unit vector."""
+    """B.6's h_c, as r x d: the mean of each class's embeddings, after scaling them to length 1."""
     sums = z.new_zeros(r, z.shape[1]).index_add(0, y, F.normalize(z, dim=1))
     return sums / y.bincount(minlength=r).clamp(min=1)[:, None]
 
 
 def ridge(f: Tensor, y: Tensor, f_test: Tensor, r: int, eta: float = ETA) -> Tensor:
-    """The head of Eq. 3.4, in closed form, on the features as they are."""
+    """Adaptation's --head ridge: the minimiser of Eq. 3.4, in closed form."""
     f, f_test = f.cpu().double(), f_test.cpu().double()
     targets = F.one_hot(y.cpu(), r).double() - 1 / r
-    penalty = eta * len(f) * torch.eye(f.shape[1], dtype=f.dtype)  # eta stands inside the sum
+    penalty = eta * len(f) * torch.eye(f.shape[1], dtype=f.dtype)  # Eq. 3.4 adds eta per sample
     return f_test @ torch.linalg.solve(f.T @ f + penalty, f.T @ targets)
 
 
 def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool = False) -> Tensor:
-    """A softmax head trained by SGD on B.4's schedule: that for DomainNet, or that for digits."""
+    """Adaptation's --head linear: a linear layer, trained by SGD with the settings of B.4.
+
+    B.4 has one schedule for DomainNet, which large chooses, and one for the digits.
+    """
     epochs, batch_size, lr = (100, 2048, 0.1) if large else (10, 512, 0.005)
     torch.manual_seed(0)
     head = nn.Linear(f.shape[1], r).to(f.device)
@@ -124,3 +63,120 @@ def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool = False)
             optimizer.step()
             schedule.step()
     return head(f_test).detach()
+
+
+# ---- Not in the paper: how we fit the linear probe, and kNN
+
+
+def fit_linear(
+    f: Tensor, y: Tensor, r: int, report: Callable[[str], object] = str
+) -> Callable[[Tensor], Tensor]:
+    """Softmax regression on standardised features. Returns a function from features to scores.
+
+    It has no learning rate to tune. Its L2 weight is the one that best predicts the labels of a
+    fifth of the training samples, which are held out for that choice.
+    """
+    mean, std = f.mean(dim=0), f.std(dim=0, correction=0)
+    largest = torch.linalg.vector_norm(f, torch.inf)
+    std = torch.where(std > 1e-6 * largest, std, torch.inf)  # a constant feature becomes 0
+    order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0)).to(f.device)
+    f, y = f[order].sub_(mean).div_(std), y[order]
+    covariance = torch.block_diag((f.T @ f).cpu() / len(f), torch.ones(1, 1))  # 1 is for the bias
+    principal = torch.linalg.eigh(covariance.double())
+
+    held = max(len(f) // 5, 1)
+    f_held, y_held, f_rest, y_rest = f[:held], y[:held], f[held:], y[held:]
+    fitted = y_rest.bincount(minlength=r)[y_held] > 0  # skip samples whose class is not fitted
+    w = torch.zeros(f.shape[1] + 1, r, dtype=f.dtype)
+    best_l2, least_error = 1e-1, math.inf
+    for l2 in 1e-1, 1e-2, 1e-3, 1e-4, 1e-5:
+        trial = softmax_regression(f_rest, y_rest, l2, start=w, principal=principal, report=report)
+        error = F.cross_entropy(affine(f_held, trial)[fitted], y_held[fitted], reduction="sum")
+        if error > least_error:  # the fit has begun to overfit
+            break
+        best_l2, least_error, w = l2, error.item(), trial
+
+    w = softmax_regression(f, y, best_l2, start=w, principal=principal, report=report)
+    return lambda f_new: affine((f_new - mean) / std, w)
+
+
+def affine(f: Tensor, w: Tensor) -> Tensor:
+    """f @ weights + bias, where the bias is the last row of w."""
+    w = w.to(f.device)  # w is kept on the CPU, since L-BFGS's many tiny steps would stall a GPU
+    return F.linear(f, w[:-1].T.contiguous(), w[-1])  # this form has the fastest backward pass
+
+
+def softmax_regression(
+    f: Tensor,
+    y: Tensor,
+    l2: float,
+    start: Tensor,
+    principal: tuple[Tensor, Tensor],
+    report: Callable[[str], object],
+) -> Tensor:
+    """The w that minimises cross-entropy + l2 * |w|^2, found by L-BFGS from start.
+
+    principal holds the eigenvalues and eigenvectors of the features' covariance. We search along
+    those eigenvectors, each scaled to the loss's curvature. L-BFGS then needs far fewer steps.
+    """
+    variances, axes = principal
+    curvature = variances.clamp(min=0) / (2 * start.shape[1]) + 2 * l2
+    directions = (axes / curvature.sqrt()).to(f.dtype)
+    move = torch.zeros_like(start, requires_grad=True)
+    optimizer = torch.optim.LBFGS(
+        [move], max_iter=100, tolerance_change=1e-5, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        report(f"fitting the linear probe, at an L2 weight of {l2}")
+        optimizer.zero_grad()
+        w = start + directions @ move
+        loss = F.cross_entropy(affine(f, w), y).cpu() + l2 * w.square().sum()
+        loss.backward()
+        return loss
+
+    optimizer.step(objective)
+    return start + directions @ move.detach()
+
+
+def cross_validated(f: Tensor, y: Tensor, r: int, report: Callable[[str], object] = str) -> Tensor:
+    """Scores for the training samples themselves, each from a linear probe fitted without it."""
+    scores = f.new_empty(len(f), r)
+    order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0)).to(f.device)
+    folds = order.chunk(5)
+    for i, fold in enumerate(folds):
+        rest = torch.cat(folds[:i] + folds[i + 1 :])
+        scores[fold] = linear(f[rest], y[rest], f[fold], r, report)
+    return scores
+
+
+def knn(
+    f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Callable[[str], object] = str
+) -> Tensor:
+    """The k nearest training samples vote, each with the weight exp(cosine / 0.1).
+
+    k is 200. If a class has fewer samples, larger classes would outvote it. So k is then a third
+    of the smallest class, but at least 5.
+    """
+    sizes = y.bincount().cpu()
+    smallest = int(sizes[sizes > 0].min())
+    k = 200 if smallest >= 200 else max(smallest // 3, 5)
+    cosine, nearest = neighbours(f, f_test, k, report)
+    return f.new_zeros(len(f_test), r).scatter_add(1, y[nearest], (cosine / 0.1).exp())
+
+
+@torch.no_grad()
+def neighbours(
+    f: Tensor, f_test: Tensor, k: int, report: Callable[[str], object] = str
+) -> tuple[Tensor, Tensor]:
+    """For each row of f_test, its k nearest rows of f: their cosines, and their row numbers."""
+    f, found = F.normalize(f, dim=1), []
+    # All cosines at once may not fit in memory, so compute them a block at a time. The blocks
+    # share one buffer, since freed ones are not always returned to the system.
+    size = max(2**24 // len(f), 32)
+    block = f.new_empty(min(size, len(f_test)), len(f))
+    for i, queries in enumerate(F.normalize(f_test, dim=1).split(size)):
+        report(f"finding neighbours: {i * size:,} of {len(f_test):,}")
+        cosines = torch.mm(queries, f.T, out=block[: len(queries)])
+        found.append(cosines.topk(min(k, len(f))))
+    return torch.cat([top.values for top in found]), torch.cat([top.indices for top in found])

@@ -1,25 +1,32 @@
-"""The networks and their optimisers: those of Appendix B.2 of Zhou et al. (2024), and ours."""
+"""The networks and optimisers, and loading a trained encoder.
+
+The paper's parts (Zhou et al., 2024, Appendix B.2) come first, and ours follow under a banner.
+This file imports no other file of the project, so it can be pasted.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 import torchvision
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
-# A backbone of your own needs a name here, and a branch in Encoder.
+# To add a backbone, put its name here, and a branch into Encoder.
 ARCHS = ["small", "pooled", "preact18", "resnet50", "mlp"]
 
 
 class Encoder(nn.Module):
-    """A backbone, whose features are what we keep, and a head, whose output the loss sees.
+    """A backbone and a head. We keep the backbone's features; the loss sees the head's embeddings.
 
-    shape is that of one sample: (3, side, side) or (columns,). Values lie in 0 to 1.
-    width and depth size the mlp, and width also the pooled backbone.
-    With classes, the head is a linear classifier, for the baselines that train end to end.
+    shape is the shape of one sample: (3, side, side) or (columns,). Its values lie in 0 to 1.
+    width sets the size of the mlp and of pooled. depth is the mlp's number of layers.
+    If classes is given, the head is a linear classifier. The baselines use that.
     """
 
     def __init__(
@@ -32,15 +39,15 @@ class Encoder(nn.Module):
         classes: int | None = None,
     ) -> None:
         super().__init__()
-        # head lists widths: the backbone's features, the hidden layers, and the output.
-        if arch == "small":
+        # head lists the widths of the head's input, of its hidden layers, and of its output.
+        if arch == "preact18":  # B.2
+            self.backbone, head = preact18(), [512, 2048, 1024]
+        elif arch == "resnet50":  # B.2
+            self.backbone, head = resnet50(), [2048, 4096, 4096]
+        elif arch == "small":
             self.backbone, head = small(), [256, 512, 128]
         elif arch == "pooled":
             self.backbone, head = pooled(width), [4 * width, 512, 128]
-        elif arch == "preact18":
-            self.backbone, head = preact18(), [512, 2048, 1024]
-        elif arch == "resnet50":
-            self.backbone, head = resnet50(), [2048, 4096, 4096]
         elif arch == "mlp":
             self.backbone, head = mlp(math.prod(shape), width, depth), [width, width, width, 128]
         else:
@@ -49,6 +56,9 @@ class Encoder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.backbone(x))
+
+
+# ---- The paper's networks and optimiser (B.2)
 
 
 def dense(widths: Sequence[int]) -> list[nn.Module]:
@@ -60,14 +70,17 @@ def dense(widths: Sequence[int]) -> list[nn.Module]:
 
 
 def projection(widths: Sequence[int], output_bn: bool) -> nn.Sequential:
+    """The head: an MLP from the backbone's features to the embeddings."""
     head = nn.Sequential(*dense(widths[:-1]), nn.Linear(widths[-2], widths[-1]))
-    if output_bn:  # it centres the output only at first: its bias can learn the mean back
+    # The paper does not say how its head ends. That of HaoChen et al. (2021) ends in a BatchNorm,
+    # which makes the mean embedding zero at the start. Its bias can learn a mean later.
+    if output_bn:
         head.append(nn.BatchNorm1d(widths[-1]))
     return head
 
 
 class Centre(nn.Module):
-    """Takes pixels in 0 to 1 to about zero mean and unit variance, whatever the data set."""
+    """Each backbone's first layer. It shifts and scales pixels to about mean 0 and variance 1."""
 
     def forward(self, images: Tensor) -> Tensor:
         # Channels-last is faster, but on MPS it spoils BatchNorm's gradient before torch 2.14.
@@ -86,7 +99,8 @@ class PreActBlock(nn.Module):
         super().__init__()
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv3x3(inputs, outputs, stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(outputs), conv3x3(outputs, outputs)
-        self.project = nn.Conv2d(inputs, outputs, 1, stride, bias=False) if stride > 1 else None
+        reshapes = stride > 1 or inputs != outputs  # then the shortcut must change shape too
+        self.project = nn.Conv2d(inputs, outputs, 1, stride, bias=False) if reshapes else None
 
     def forward(self, x: Tensor) -> Tensor:
         activated = F.relu(self.bn1(x), inplace=True)
@@ -110,8 +124,35 @@ def resnet50() -> nn.Sequential:
     return nn.Sequential(Centre(), network)
 
 
+def cosine(optimizer: torch.optim.Optimizer, steps: int, warmup: float = 0.0) -> LambdaLR:
+    """The paper's cosine decay of the learning rate. We add a linear rise over warmup * steps."""
+    rising = round(warmup * steps)
+
+    def factor(step: int) -> float:
+        if step < rising:
+            return (step + 1) / rising
+        return (1 + math.cos(math.pi * (step - rising) / max(steps - rising, 1))) / 2
+
+    return LambdaLR(optimizer, factor)
+
+
+def sgd(
+    model: nn.Module, steps: int, lr: float, weight_decay: float, warmup: float = 0.0
+) -> tuple[torch.optim.SGD, LambdaLR]:
+    """SGD with momentum 0.9, and cosine decay. Only adaptation's --head linear calls this.
+
+    An edit here does not change how the network is trained. Each train_*.py builds its own
+    optimiser, under the banner "Optimiser".
+    """
+    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9, weight_decay=weight_decay)
+    return optimizer, cosine(optimizer, steps, warmup)
+
+
+# ---- Not in the paper: backbones for a laptop and for tables, and the fast recipe's optimiser
+
+
 def small() -> nn.Sequential:
-    """Four convolutions, for laptops. It is not in the paper."""
+    """The demo's backbone: four convolutions."""
     layers: list[nn.Module] = [Centre()]
     for inputs, outputs, stride in (3, 32, 1), (32, 64, 2), (64, 128, 2), (128, 256, 2):
         layers += [conv3x3(inputs, outputs, stride), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
@@ -119,14 +160,14 @@ def small() -> nn.Sequential:
 
 
 class Average(nn.Module):
-    """The mean over an image. AdaptiveAvgPool2d's gradient is not channels-last, and so slower."""
+    """Each channel's mean over the image: AdaptiveAvgPool2d(1), with a faster backward pass."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.permute(0, 2, 3, 1).mean(dim=(1, 2))
 
 
 def pooled(width: int = 256) -> nn.Sequential:
-    """The fast recipe's backbone. Pooling comes before BatchNorm, which then has less to read."""
+    """The fast recipe's backbone. It pools before BatchNorm, so that BatchNorm has less to do."""
     layers: list[nn.Module] = [Centre()]
     c = math.ceil(width / 8)  # the channels are 32, 96, 192 and 1024 at the default width
     for inputs, outputs in (3, c), (c, 3 * c):
@@ -143,55 +184,125 @@ def mlp(inputs: int, width: int, depth: int) -> nn.Sequential:
 
 
 class Muon(torch.optim.Optimizer):
-    """Momentum whose singular values are all set to about 1 (Jordan et al., 2024).
+    """SGD with momentum, but each step is made about orthogonal first (Jordan et al., 2024).
 
-    So weak directions of the gradient advance as fast as strong ones. Each weight is held at a
-    fixed length, in place of weight decay. (torch.optim.Muon takes only matrices, in bf16.)
+    That sets all singular values of the step to about 1. So a layer learns as fast in the weak
+    directions of its gradient as in the strong ones. In place of weight decay, each matrix of
+    weights is held at a fixed norm. torch.optim.Muon does not suit us: it takes no convolutions,
+    and always computes in bf16.
     """
 
-    def __init__(self, weights: Iterable[Tensor], lr: float, dtype: torch.dtype = torch.float32):
+    def __init__(self, weights: Iterable[Any], lr: float, dtype: torch.dtype = torch.float32):
         super().__init__(weights, {"lr": lr})
-        self.dtype = dtype  # of the matrix products
+        self.dtype = dtype  # the precision of the matrix products in orthogonalise
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
-            state = self.state[weight]
-            state["momentum"] = weight.grad + 0.9 * state.get("momentum", 0)
-            update = weight.grad.add(state["momentum"], alpha=0.9)  # Nesterov's look ahead
-            update /= update.norm() + 1e-12  # now no singular value exceeds 1
-            if weight.ndim > 1:
-                update = orthogonalise(update.flatten(1).to(self.dtype)).reshape(weight.shape)
-                weight *= len(weight) ** 0.5 / (weight.norm() + 1e-12)
-            weight.sub_(update, alpha=group["lr"])
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                state = self.state[weight]
+                state["momentum"] = weight.grad + 0.9 * state.get("momentum", 0)
+                update = weight.grad.add(state["momentum"], alpha=0.9)  # Nesterov's momentum
+                update /= update.norm() + 1e-12  # now no singular value exceeds 1
+                if weight.ndim > 1:
+                    update = orthogonalise(update.flatten(1).to(self.dtype)).reshape(weight.shape)
+                    weight *= len(weight) ** 0.5 / (weight.norm() + 1e-12)
+                weight.sub_(update, alpha=group["lr"])
 
 
 def orthogonalise(x: Tensor) -> Tensor:
-    """Three Newton-Schulz steps. Each maps a singular value s to 3.44 s - 4.78 s^3 + 2.03 s^5."""
+    """Three steps of Newton-Schulz: X <- a X + (b G + c G^2) X, where G = X X^T.
+
+    A step maps each singular value s to a s + b s^3 + c s^5. That moves values below 1 toward 1.
+    """
     if len(x) > x.shape[1]:
-        return orthogonalise(x.T).T  # for the smaller Gram matrix
+        return orthogonalise(x.T).T  # the same result, with a smaller G
+    a, b, c = 3.4445, -4.7750, 2.0315
     for _ in range(3):
-        gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        # addmm(M, A, B, beta, alpha) is beta M + alpha A B, in one operation.
+        g = x @ x.T
+        polynomial = torch.addmm(g, g, g, beta=b, alpha=c)  # b G + c G^2
+        x = torch.addmm(x, polynomial, x, beta=a)  # a X + (b G + c G^2) X
     return x
 
 
-def cosine(optimizer: torch.optim.Optimizer, steps: int, warmup: float = 0.0) -> LambdaLR:
-    """Cosine decay of the learning rate, after a linear rise over the first warmup * steps."""
-    rising = round(warmup * steps)
-
-    def factor(step: int) -> float:
-        if step < rising:
-            return (step + 1) / rising
-        return (1 + math.cos(math.pi * (step - rising) / max(steps - rising, 1))) / 2
-
-    return LambdaLR(optimizer, factor)
+# ---- Not in the paper: using a trained run in a program of your own
 
 
-def sgd(
-    model: nn.Module, steps: int, lr: float, weight_decay: float, warmup: float = 0.0
-) -> tuple[torch.optim.SGD, LambdaLR]:
-    """The paper's optimiser (B.2): SGD with momentum 0.9, and its schedule."""
-    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9, weight_decay=weight_decay)
-    return optimizer, cosine(optimizer, steps, warmup)
+def load(path: str | Path) -> "Features":
+    """The backbone of a run, ready to use. path is the run's folder, or its checkpoint.pt."""
+    path = Path(path).expanduser()
+    file = path / "checkpoint.pt" if path.is_dir() else path
+    checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    if not isinstance(checkpoint, dict) or checkpoint.get("format") != 1:
+        raise ValueError(f"{file} is not a checkpoint of specl, or it needs a newer version")
+    args, weights = checkpoint["args"], checkpoint["model"]
+    model = Encoder(args["arch"], checkpoint["shape"], width=args["width"], depth=args["depth"])
+    del model.head
+    model.load_state_dict({key: weights[key] for key in weights if key.startswith("backbone.")})
+    features = Features(model.backbone, checkpoint["shape"], checkpoint["ranges"])
+    return features.eval().requires_grad_(False)
+
+
+class Features(nn.Module):
+    """A trained backbone that prepares its input as training did, and returns N x features.
+
+    For a run on images, call it with a list of PIL images, or with N x 3 x H x W floats in 0 to 1.
+    Do not normalise them. For a run on a table, call it with the rows in their original units.
+    """
+
+    def __init__(self, backbone: nn.Module, shape: list[int], ranges: Tensor | None) -> None:
+        super().__init__()
+        self.backbone, self.shape, self.ranges = backbone, shape, ranges
+
+    def forward(self, samples: Any) -> Tensor:
+        if self.ranges is not None:
+            x = scale_rows(samples, self.ranges)
+        elif isinstance(samples, list | tuple) and samples:
+            x = torch.stack([read_image(image, self.shape[-1]) for image in samples])
+        else:
+            x = resize_floats(samples, self.shape[-1])
+        device = next(self.parameters()).device
+        return torch.cat([self.backbone(part.to(device)) for part in x.split(256)])
+
+
+def read_image(image: Image.Image, side: int) -> Tensor:
+    """An image as training saw it: upright, over white, and resized to 3 x side x side floats."""
+    if not isinstance(image, Image.Image):
+        raise ValueError(f"the list must hold PIL images, not {type(image).__name__}")
+    if image.mode.startswith(("I", "F")):
+        raise ValueError(f"need an 8-bit image, not mode {image.mode}; use probe.py --export")
+    is_turned_tiff = image.format == "TIFF" and image.getexif().get(274, 1) > 4  # the orientation
+    if is_turned_tiff and getattr(image, "filename", ""):  # opened by its path, Pillow scrambles it
+        raise ValueError("open a turned TIFF from a file object: Image.open(open(path, 'rb'))")
+    upright = ImageOps.exif_transpose(image).convert("RGBA")
+    flat = Image.new("RGB", upright.size, "white")
+    flat.paste(upright, mask=upright)
+    resized = flat.resize((side, side), Image.Resampling.BILINEAR)
+    return torchvision.transforms.functional.to_tensor(resized)
+
+
+def resize_floats(x: Any, side: int) -> Tensor:
+    expected = "need a list of PIL images, or a tensor of N x 3 x H x W floats in 0 to 1"
+    if not isinstance(x, Tensor) or x.ndim != 4 or x.shape[1] != 3 or len(x) == 0:
+        raise ValueError(f"{expected}, not {type(x).__name__} {list(getattr(x, 'shape', []))}")
+    if not (x.is_floating_point() and x.min() >= -1e-3 and x.max() <= 1 + 1e-3):
+        raise ValueError(f"{expected}, not {x.dtype} from {x.min():g} to {x.max():g}")
+    return F.interpolate(x.float(), (side, side), mode="bilinear", antialias=True)
+
+
+def scale_rows(rows: Any, ranges: Tensor) -> Tensor:
+    """Scale each column as training did. plumbing/tables.py explains ranges."""
+    low, high, *bounds = ranges
+    expected = f"need a tensor or array of N x {len(low)} finite numbers, as in the run's table"
+    try:
+        x = torch.as_tensor(rows, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError) as error:
+        raise ValueError(expected) from error
+    if x.ndim != 2 or x.shape[1] != len(low) or not x.isfinite().all():
+        raise ValueError(f"{expected}; these have the shape {list(x.shape)}")
+    if bounds:
+        x = x.clamp(*bounds)
+    return ((x - low) / torch.where(high > low, high - low, torch.inf)).float()

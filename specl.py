@@ -1,7 +1,10 @@
 """The losses of Zhou et al., Zero-Mean Regularized Spectral Contrastive Learning (ICLR 2024).
 
 This file needs only torch, and each function can be pasted alone under these imports.
-Every function computes in float32 at least, under autocast too; float64 stays float64.
+Half-precision inputs are converted to float32, also under autocast. float64 stays float64.
+
+The paper uses the letter tau on two scales. Its experiments use the tau of spectral_loss. Its
+theorems use the tau of population_loss, which is mu times as large (docs/errata.md, erratum 1).
 """
 
 import math
@@ -10,15 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# ---- The paper's losses, as they are used in training
+
 
 def spectral_loss(
     z1: Tensor, z2: Tensor, labels: Tensor | None = None, *, tau: float = 0.0, mu: float = 10.0
 ) -> Tensor:
-    """The zero-mean regularised spectral loss of Table 7; with labels, of Eq. 3.8.
+    """The spectral loss with zero-mean regularisation (Table 7; with labels, Eq. 3.8).
 
-    Row i of z1 and of z2 (both N x d) embeds two views of sample i. tau = 0 is the plain
-    spectral loss. This tau is that of the paper's tables: the theorems' tau is mu * tau.
-    It adds the constant mu * tau**2, so losses at different tau cannot be compared.
+    z1 and z2 are N x d. Their rows i are the embeddings of two views of sample i.
+    mu weighs the push against the pull. tau = 0 gives the plain loss of HaoChen et al. (2021).
+    tau adds the constant mu * tau**2, so do not compare the losses of runs with different taus.
     """
     if z1.ndim != 2 or z1.shape != z2.shape or len(z1) == 0:
         raise ValueError(f"z1 and z2 must both be N x d, not {z1.shape} and {z2.shape}")
@@ -36,7 +41,7 @@ def spectral_loss(
         z = torch.cat([z1, z2]).to(torch.promote_types(z1.dtype, torch.float32))
         z = F.normalize(z, dim=1)
         cosine = z @ z.T
-        pull = (cosine * positive).sum() / positive.sum()
+        pull = (cosine * positive).sum() / positive.sum()  # the mean cosine of the positive pairs
         push = (cosine + tau).square().mean()  # "+ tau" is the zero-mean regularisation
         return -2 * pull + mu * push
 
@@ -49,7 +54,7 @@ def infonce_loss(
     tau: float = 0.0,
     temperature: float = 0.5,
 ) -> Tensor:
-    """InfoNCE with the margin of Eq. A.1, which weighs each positive pair by 1 - tau.
+    """InfoNCE with the margin of Eq. A.1, which gives each positive pair the weight 1 - tau.
 
     tau = 0 is SimCLR's loss and, with labels, SupCon's L_out (Khosla et al., 2020).
     """
@@ -65,21 +70,25 @@ def infonce_loss(
     labels = labels.to(z1.device).repeat(2)
     itself = torch.eye(len(labels), dtype=torch.bool, device=z1.device)
     negative = labels[:, None] != labels[None, :]  # 2N x 2N
-    positive = ~negative & ~itself  # never an empty row: the other view is there
+    positive = ~negative & ~itself  # each row has at least one: the sample's other view
 
     with torch.autocast(z1.device.type, enabled=False):
         z = torch.cat([z1, z2]).to(torch.promote_types(z1.dtype, torch.float32))
         z = F.normalize(z, dim=1)
-        margin = math.log(1 / (1 - tau))  # the paper's tau'
+        margin = math.log(1 / (1 - tau))  # written tau' in Eq. A.1
         logits = z @ z.T / temperature + margin * negative.to(z.dtype)
         log_p = logits - logits.masked_fill(itself, -math.inf).logsumexp(dim=1, keepdim=True)
         return -((log_p * positive).sum(dim=1) / positive.sum(dim=1)).mean()
 
 
+# ---- The paper's loss as its theorems state it
+
+
 def population_loss(f: Tensor, adjacency: Tensor, tau: float = 0.0) -> Tensor:
     """Eq. 3.1, exactly, on a graph of N nodes with features f (N x d, not normalised).
 
-    adjacency (N x N, symmetric) weighs the positive pairs. This tau is that of the theorems.
+    adjacency is N x N and symmetric. Entry (i, j) is proportional to the probability that nodes
+    i and j are drawn as a positive pair. This tau is on the scale of the theorems.
     """
     if f.ndim != 2 or adjacency.shape != (len(f), len(f)):
         raise ValueError(f"need f N x d and adjacency N x N, not {f.shape} and {adjacency.shape}")
@@ -89,8 +98,8 @@ def population_loss(f: Tensor, adjacency: Tensor, tau: float = 0.0) -> Tensor:
     with torch.autocast(f.device.type, enabled=False):
         f = f.to(torch.promote_types(f.dtype, torch.float32))
         adjacency = adjacency.to(f.dtype)
-        p_pos = adjacency / adjacency.sum()
-        p_data = p_pos.sum(dim=1)
+        p_pos = adjacency / adjacency.sum()  # the probability of each positive pair
+        p_data = p_pos.sum(dim=1)  # the probability of each node
         inner = f @ f.T
         return -2 * (p_pos * inner).sum() + p_data @ (inner + tau).square() @ p_data
 
@@ -107,17 +116,55 @@ def decompose(f1: Tensor, f2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         f = torch.cat([f1, f2]).to(torch.promote_types(f1.dtype, torch.float32))
         f1, f2 = f.chunk(2)
         identity = torch.eye(f.shape[1], dtype=f.dtype, device=f.device)
-        r0 = (f1 - f2).square().sum(dim=1).mean()  # the views agree
-        r1 = (f.T @ f / len(f) - identity).square().sum()  # every direction is used
-        r2 = f.mean(dim=0).square().sum()  # the mean is zero
+        r0 = (f1 - f2).square().sum(dim=1).mean()  # 0 if the two views agree
+        r1 = (f.T @ f / len(f) - identity).square().sum()  # 0 if all directions are used alike
+        r2 = f.mean(dim=0).square().sum()  # 0 if the mean is zero
         return r0, r1, r2
+
+
+# ---- The paper's baselines under noisy labels
+
+
+def focal_loss(logits: Tensor, labels: Tensor, *, gamma: float = 2.0) -> Tensor:
+    """The focal baseline of Table 3: -(1 - p)**gamma * log p, with p the label's probability.
+
+    The paper gives no gamma, so we take the 2 of Lin et al. (2017). gamma = 0 is cross-entropy.
+    """
+    if logits.ndim != 2 or labels.shape != (len(logits),):
+        raise ValueError(f"need logits N x r and N labels, not {logits.shape} and {labels.shape}")
+    if not gamma >= 0:
+        raise ValueError(f"need gamma >= 0, not {gamma}")
+
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    log_p = -F.cross_entropy(logits, labels.to(logits.device), reduction="none")
+    doubt = (1 - log_p.exp()).clamp(min=1e-12)  # keeps the gradient finite if gamma < 1
+    return -(doubt**gamma * log_p).mean()
+
+
+def gce_loss(logits: Tensor, labels: Tensor, *, q: float = 0.7) -> Tensor:
+    """The generalised cross-entropy baseline of Table 3: (1 - p**q) / q.
+
+    The paper gives no q, so we take the 0.7 of Zhang and Sabuncu (2018).
+    """
+    if logits.ndim != 2 or labels.shape != (len(logits),):
+        raise ValueError(f"need logits N x r and N labels, not {logits.shape} and {labels.shape}")
+    if not 0 < q <= 1:
+        raise ValueError(f"need 0 < q <= 1, not {q}")
+
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    log_p = -F.cross_entropy(logits, labels.to(logits.device), reduction="none")
+    return (-torch.expm1(q * log_p) / q).mean()
+
+
+# ---- Not in the paper: the figures in a run's log, and a formula that predicts them
 
 
 @torch.no_grad()
 def diagnostics(z1: Tensor, z2: Tensor) -> dict[str, Tensor]:
-    """What a run logs: the terms of Eq. 3.2 on the unit vectors z of one batch.
+    """What a run logs for one batch: the terms of Eq. 3.2, on embeddings of length 1.
 
-    In place of R1 = d - 2 + 1 / rank stands rank, which counts the directions in use.
+    r0 is the squared distance between two views. r2 is the squared length of the mean embedding.
+    rank counts the directions in use. It is easier to read than R1, which is d - 2 + 1 / rank.
     """
     with torch.autocast(z1.device.type, enabled=False):
         z = torch.cat([z1, z2]).to(torch.promote_types(z1.dtype, torch.float32))
@@ -131,45 +178,15 @@ def diagnostics(z1: Tensor, z2: Tensor) -> dict[str, Tensor]:
 
 
 def optimal_shares(eigenvalues: Tensor, d: int, *, tau: float = 0.0, mu: float = 10.0) -> Tensor:
-    """The share p of the features that each eigenvector takes at the minimum of spectral_loss.
+    """How the eigenvectors of a graph share d-dimensional embeddings, at spectral_loss's minimum.
 
-    This is ours, not the paper's: docs/theory.md derives it. The eigenvalues are those of the
-    normalised graph of positive pairs, the constant vector's 1 first; d zeros are appended.
-    The features have d dimensions. Then p[0] predicts r2, and 1 / sum(p**2) predicts rank.
+    Give the eigenvalues of the normalised graph of positive pairs. The first must be the 1 that
+    belongs to the constant vector. The result p has a share for each, and for d more eigenvalues
+    of 0. p[0] predicts r2, and 1 / sum(p**2) predicts rank. docs/theory.md derives the formula.
     """
     gain = F.pad(eigenvalues.to(torch.promote_types(eigenvalues.dtype, torch.float32)), (0, d))
-    gain[0] -= mu * tau  # all that tau does
+    gain[0] -= mu * tau  # tau only lowers the constant vector's eigenvalue
     best, chosen = gain.topk(d)
-    level = ((best.cumsum(0) - mu) / torch.arange(1, d + 1, device=gain.device)).max()  # sum(p) = 1
+    # An eigenvalue's share is its height above a level, which is set so that the shares sum to 1.
+    level = ((best.cumsum(0) - mu) / torch.arange(1, d + 1, device=gain.device)).max()
     return torch.zeros_like(gain).scatter(0, chosen, (best - level).clamp(min=0) / mu)
-
-
-def focal_loss(logits: Tensor, labels: Tensor, *, gamma: float = 2.0) -> Tensor:
-    """The focal baseline of Table 3: -(1 - p)**gamma * log p, with p the label's probability.
-
-    The paper gives no gamma. 2 is the choice of Lin et al. (2017); 0 is cross-entropy.
-    """
-    if logits.ndim != 2 or labels.shape != (len(logits),):
-        raise ValueError(f"need logits N x r and N labels, not {logits.shape} and {labels.shape}")
-    if not gamma >= 0:
-        raise ValueError(f"need gamma >= 0, not {gamma}")
-
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    log_p = -F.cross_entropy(logits, labels.to(logits.device), reduction="none")
-    doubt = (1 - log_p.exp()).clamp(min=1e-12)  # at 0, a gamma below 1 has an infinite slope
-    return -(doubt**gamma * log_p).mean()
-
-
-def gce_loss(logits: Tensor, labels: Tensor, *, q: float = 0.7) -> Tensor:
-    """The generalised cross-entropy baseline of Table 3: (1 - p**q) / q.
-
-    The paper gives no q. 0.7 is the choice of Zhang and Sabuncu (2018).
-    """
-    if logits.ndim != 2 or labels.shape != (len(logits),):
-        raise ValueError(f"need logits N x r and N labels, not {logits.shape} and {labels.shape}")
-    if not 0 < q <= 1:
-        raise ValueError(f"need 0 < q <= 1, not {q}")
-
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    log_p = -F.cross_entropy(logits, labels.to(logits.device), reduction="none")
-    return (-torch.expm1(q * log_p) / q).mean()

@@ -2,13 +2,16 @@
 
     python train_noisy.py --noise 0.6                                   # the demo
     python train_noisy.py --noise 0.6 --loss ce                         # a baseline
-    python train_noisy.py --dataset mine/ --noise 0 --recipe fast       # labels that are wrong
+    python train_noisy.py --dataset mine/ --noise 0 --recipe fast       # your own noisy labels
     torchrun train_noisy.py --dataset cifar10 --noise 0.8 --tau 0.1     # for a GPU
 
-Whatever is fitted, the final classifier too, sees only the noisy labels.
-The learning rate, batch size and epochs are in RECIPES in data.py, the networks' sizes in model.py,
-and the views' ranges in augment.py. The same command continues an interrupted run. After an edit
-to the code, give --overwrite once, to begin again.
+We make some training labels wrong. The network and the final classifier see only those labels.
+
+The paper's settings (B.2) are the defaults on CIFAR and the digits: PreAct-ResNet-18, batches of
+512, and 200 epochs of SGD at a learning rate of 0.1, with cosine decay and a weight decay of 5e-4.
+The demo takes a small network for 10 epochs. RECIPES in data.py holds all of these numbers.
+
+The same command continues an interrupted run. After editing the code, add --overwrite to restart.
 """
 
 import math
@@ -22,16 +25,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import SGD
+from torch.optim import SGD, Optimizer
 
 import augment
 import data
 import probe
 from model import ARCHS, Encoder, Muon, cosine
-from plumbing import devices, flags, runs
+from plumbing import devices, flags, look, runs
 from plumbing.batches import batches, fit_batch_size
 from plumbing.devices import gather
-from plumbing.errors import Mistake, is_main, launch, one_line, say, some, warn
+from plumbing.errors import Mistake, is_main, launch
 from plumbing.flags import FRACTION, NOT_NEGATIVE, POSITIVE
 from specl import diagnostics, focal_loss, gce_loss, infonce_loss, spectral_loss
 
@@ -39,24 +42,25 @@ from specl import diagnostics, focal_loss, gce_loss, infonce_loss, spectral_loss
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = data.training_flags(__doc__, ARCHS, augment.VIEWS)
     add = parser.add
-    add(
-        "--loss",
-        "spectral",
-        "Table 7's, Eq. A.1's, or a baseline: cross-entropy, focal (gamma 2) or GCE (q 0.7)",
-        choices=["spectral", "infonce", "ce", "focal", "gce"],
-    )
-    add("--tau", 0.5, "the zero-mean term: 0.1 to 1 in the paper; 0 is none", type=NOT_NEGATIVE)
-    add("--mu", 10.0, "the weight of the spectral loss's negative term (B.2)", type=POSITIVE)
-    add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)
+    add("--tau", 0.5, "the zero-mean regularisation; 0 turns it off", type=NOT_NEGATIVE)
+    add("--mu", 10.0, "the weight of the spectral loss's push against its pull", type=POSITIVE)
     add("--noise", 0.4, "the share of training labels that we make wrong", type=FRACTION)
     add(
         "--noise-type",
         "symmetric",
-        "a wrong label is any other class, as in the paper, or (pair) the next one by name",
+        "a wrong label is any other class (symmetric, as in the paper) or the next class (pair)",
         choices=["symmetric", "pair"],
     )
-    add("--ssl-weight", 1.0, "the weight of L_ssl; at 0 only labels connect", type=NOT_NEGATIVE)
-    add("--sup-weight", 0.5, "the weight of L_sup beside L_ssl", type=NOT_NEGATIVE)
+    add(
+        "--loss",
+        "spectral",
+        "the spectral loss (Table 7), InfoNCE (Eq. A.1), or a baseline of Table 3: cross-entropy,"
+        " the focal loss or generalised cross-entropy",
+        choices=["spectral", "infonce", "ce", "focal", "gce"],
+    )
+    add("--temperature", 0.5, "InfoNCE divides its cosines by this", type=POSITIVE)
+    add("--ssl-weight", 1.0, "the weight of L_ssl, the loss without labels", type=NOT_NEGATIVE)
+    add("--sup-weight", 0.5, "the weight of L_sup, the loss with labels", type=NOT_NEGATIVE)
     args = parser.parse_args(argv)
 
     if args.ssl_weight == args.sup_weight == 0:
@@ -67,112 +71,143 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 
 def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor:
-    """z1 and z2 are N x d, not normalised, and in bf16 or fp16 under mixed precision.
+    """The loss of one batch. To try your own, add a branch here and a choice to --loss above.
 
-    For a loss of your own, add a branch here and its name to the choices of --loss above.
-    If it takes a classifier's logits, name it in probe.BASELINES too.
+    z1 and z2 are the embeddings of the two views. They are N x d, and not yet normalised.
+    Under mixed precision they are in bf16 or fp16.
+    If your loss takes class scores, as the baselines do, also add its name to probe.BASELINES.
     """
-    logits, targets = torch.cat([z1, z2]), labels.repeat(2)  # a baseline classifies both views
+    if args.loss in ("spectral", "infonce"):
+        if args.loss == "spectral":
+            contrast = partial(spectral_loss, tau=args.tau, mu=args.mu)
+        else:
+            contrast = partial(infonce_loss, tau=args.tau, temperature=args.temperature)
+        l_ssl = contrast(z1, z2)  # only two views of one sample are a positive pair
+        l_sup = contrast(z1, z2, labels)  # so are any two samples with the same noisy label
+        return args.ssl_weight * l_ssl + args.sup_weight * l_sup  # B.5
+
+    # Table 3's baselines. Their head is a classifier, so z1 and z2 are class scores.
+    logits, targets = torch.cat([z1, z2]), labels.repeat(2)
     if args.loss == "ce":
         return F.cross_entropy(logits.float(), targets)
     if args.loss == "focal":
         return focal_loss(logits, targets)
     if args.loss == "gce":
         return gce_loss(logits, targets)
-    if args.loss == "spectral":
-        contrast = partial(spectral_loss, tau=args.tau, mu=args.mu)
-    elif args.loss == "infonce":
-        contrast = partial(infonce_loss, tau=args.tau, temperature=args.temperature)
-    else:
-        raise NotImplementedError(f"criterion has no branch for --loss {args.loss}")
-    return args.ssl_weight * contrast(z1, z2) + args.sup_weight * contrast(z1, z2, labels)  # B.5
+    raise NotImplementedError(f"criterion has no branch for --loss {args.loss}")
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
+
+    # ---- Processes. This part is PyTorch's way to use several GPUs, and not the paper's subject.
+    # `torchrun --nproc-per-node 2` starts this script twice. Each process takes one GPU.
     device = devices.choose(args.device)
-    # `torchrun --nproc-per-node 2` starts this script twice, once for each of two GPUs.
     if devices.processes() > 1 and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, timeout=devices.PATIENCE, device_id=gpu)
 
+    # ---- Data, label noise and views (B.1, B.5, B.2)
     dataset = data.load(args.dataset, args)
     dataset, noise_rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
-    if args.dataset not in data.NAMES:  # the user's own labels may be noisy as they are
-        if args.noise > 0:
-            warn(f"we change {noise_rate:.0%} of your training labels; --noise 0 leaves them alone")
-        say("if your test labels have errors too, every accuracy below understates the truth")
-    if args.noise_type == "pair" and args.noise > 0:  # by name, so a folder 1 is followed by 10
-        pairs = zip(dataset.classes, dataset.classes[1:] + dataset.classes[:1], strict=True)
-        say(one_line("pair noise moves " + some([f"{a} -> {b}" for a, b in pairs], 20)))
-    train, labels = data.labelled_samples(dataset).to(device), dataset.train.labels.to(device)
-    args.batch_size = fit_batch_size(train, args)  # of all processes together
+    look.report_noise(dataset, args, noise_rate, is_users=args.dataset not in data.NAMES)
+    train = data.labelled_samples(dataset).to(device)
+    labels = train.labels  # the noisy ones
+    args.batch_size = fit_batch_size(train, args)  # counted over all processes
     steps = args.epochs * (len(train) // args.batch_size)
     (view,) = augment.choose(
-        args.views, args.flip, args.alpha, args.rho, args.sigma, args.view_scale, args.blur
+        args.views,
+        flip=args.flip,
+        scale=args.view_scale,
+        blurred=args.blur,
+        alpha=args.alpha,  # this and the next two are for DACL's views
+        rho=args.rho,
+        sigma=args.sigma,
     )
 
+    # ---- Network (B.2)
     torch.manual_seed(args.seed)
     baseline = args.loss in probe.BASELINES  # then the head is a classifier
     classes = len(dataset.classes) if baseline else None
-    model = Encoder(args.arch, dataset.shape, args.width, args.depth, args.output_bn, classes)
-    if args.init and not flags.begun(args):
+    model = Encoder(
+        args.arch,
+        dataset.shape,
+        width=args.width,
+        depth=args.depth,
+        output_bn=args.output_bn,
+        classes=classes,
+    )
+    if args.init and not flags.begun(args):  # not in the paper: start from trained weights
         probe.initialise(model, args, dataset.classes)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
-    network: Any = model  # the same weights, wrapped for training
+
+    # Not in the paper: network is the same model, wrapped for several GPUs and for speed.
+    network: Any = model
     if dist.is_initialized():
-        if device.type == "cuda":  # BatchNorm over all GPUs' samples; the CPU has no such layer
+        if device.type == "cuda":  # let BatchNorm see the samples of all GPUs
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         network = DistributedDataParallel(network)  # averages the processes' gradients
-        # Copying BatchNorm's buffers between two views would spoil the first one's backward pass.
-        network.broadcast_buffers = network.forward_sync_buffers = False  # old and new name
+        # By default, each forward pass overwrites BatchNorm's buffers. The second view's pass would
+        # then break the first view's gradient. PyTorch renamed this option, so set both names.
+        network.broadcast_buffers = network.forward_sync_buffers = False
     if args.compile:
         network, view = torch.compile(network), torch.compile(view)
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
-    mixed = dtype != torch.float32  # without autocast's cache, the views' gradients add in float32
+    mixed = dtype != torch.float32  # mixed precision: the network computes in 16 bits
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
-    optimizer = (
-        SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)  # B.2
-        if args.optimizer == "sgd"
-        else Muon(model.parameters(), args.lr, dtype)
-    )
-    schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is ours, not the paper's
+    # ---- Optimiser (B.2)
+    optimizer: Optimizer
+    if args.optimizer == "sgd":
+        optimizer = SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)
+    else:  # not in the paper: the optimiser of --recipe fast
+        optimizer = Muon(model.parameters(), args.lr, dtype)
+    schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 
+    # Open the run's folder. If the run was interrupted, this loads its checkpoint.
     run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler, leave=False)
-    if run.result:  # it was finished before; an interrupted run continues at run.epoch
+    if run.result:  # the run has been finished before
         return run.result
+
     with run:
+        # ---- THE METHOD (B.5)
         for epoch in range(run.epoch, args.epochs):
-            for x, rows in batches(train, epoch, args):  # this process's share of a batch
+            for x, rows in batches(train, epoch, args):  # this process's part of a batch
                 view1, view2 = view(x), view(x)  # a positive pair
+                # Without autocast's cache, the two views' gradients are summed in float32.
                 with torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False):
                     z1, z2 = network(view1), network(view2)
-                # Every other sample of the batch is a negative, so each process needs all rows.
-                # Gradients flow back through gather, and end up as one process's would.
+                # The loss compares all pairs in the batch, so collect every process's rows.
                 z1, z2 = gather(z1), gather(z2)
                 loss = criterion(z1, z2, gather(labels[rows]), args)
 
+                # One step of the optimiser. The scaler only acts in fp16, where it multiplies the
+                # loss so that small gradients do not round to 0.
                 optimizer.zero_grad()
-                scaler.scale(loss).backward()  # keeps fp16's gradients from rounding to 0
+                scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)  # ours too
+                # Not in the paper. It keeps the first steps from collapsing the embeddings.
+                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
-                runs.record(run, loss, **({} if baseline else diagnostics(z1, z2)))
+                terms = {} if baseline else diagnostics(z1, z2)
+                runs.record(run, loss, **terms)  # for the log
 
-            # Table 11 averages the last five epochs. The very last is evaluated below.
+            # Table 11 averages the accuracy of the last five epochs. Log four of them here. The
+            # fifth is evaluated after the loop.
             if is_main() and dataset.testable and args.epochs - 5 <= epoch < args.epochs - 1:
                 runs.end_epoch(run, linear=probe.evaluate(model, dataset, baseline)["linear"])
             else:
                 runs.end_epoch(run)
 
-        if not is_main():  # the first process alone evaluates
+        # ---- Evaluation (B.5): fit classifiers on the noisy labels, and test them on clean ones
+        if not is_main():  # only the first process evaluates
             return {}
-        probe.draw_neighbours(model, train, run.out / "neighbours.png")
+        probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
         scores = probe.evaluate(model, dataset, baseline)
-        if last5 := [entry["linear"] for entry in [*run.log, scores] if "linear" in entry]:
+        last5 = [entry["linear"] for entry in [*run.log, scores] if "linear" in entry]
+        if last5:  # empty if the data has no test labels
             scores |= {"last5_mean": statistics.mean(last5), "last5_std": statistics.pstdev(last5)}
         return runs.finish(run, scores | {"noise_rate": noise_rate})
 

@@ -5,9 +5,13 @@
     python train_ssl.py --dataset photos/ --recipe fast # our recipe, for a laptop
     python train_ssl.py --dataset table.npz             # a table, with DACL's mixup views
 
-The learning rate, batch size and epochs are in RECIPES in data.py, the networks' sizes in model.py,
-and the views' ranges in augment.py. The same command continues an interrupted run. After an edit
-to the code, give --overwrite once, to begin again.
+The network learns to give two random views of one sample the same embedding. It sees no label.
+
+The paper's settings (B.2) are the defaults on CIFAR and the digits: PreAct-ResNet-18, batches of
+512, and 200 epochs of SGD at a learning rate of 0.1, with cosine decay and a weight decay of 5e-4.
+The demo takes a small network for 10 epochs. RECIPES in data.py holds all of these numbers.
+
+The same command continues an interrupted run. After editing the code, add --overwrite to restart.
 """
 
 import math
@@ -18,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import SGD
+from torch.optim import SGD, Optimizer
 
 import augment
 import data
@@ -35,23 +39,29 @@ from specl import diagnostics, infonce_loss, spectral_loss
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = data.training_flags(__doc__, ARCHS, [*augment.VIEWS, "simsiam+dacl"])
     add = parser.add
-    add("--loss", "spectral", "Table 7's or Eq. A.1's, with --tau", choices=["spectral", "infonce"])
-    add("--tau", 0.5, "the zero-mean term: 0.1 to 1 in the paper; 0 is none", type=NOT_NEGATIVE)
-    add("--mu", 10.0, "the weight of the spectral loss's negative term (B.2)", type=POSITIVE)
-    add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)
+    add("--tau", 0.5, "the zero-mean regularisation; 0 turns it off", type=NOT_NEGATIVE)
+    add("--mu", 10.0, "the weight of the spectral loss's push against its pull", type=POSITIVE)
+    add(
+        "--loss",
+        "spectral",
+        "the spectral loss (Table 7) or InfoNCE (Eq. A.1); both use --tau",
+        choices=["spectral", "infonce"],
+    )
+    add("--temperature", 0.5, "InfoNCE divides its cosines by this", type=POSITIVE)
     args = parser.parse_args(argv)
 
     args.dataset = data.locate(args.dataset)
     recipe = data.recipe(args.dataset, fast=args.recipe == "fast")
     if args.views == "simsiam+dacl":
-        recipe["alpha"] = 0.7  # DACL's best beside image views
+        recipe["alpha"] = 0.7  # the value that Verma et al. found best beside SimSiam's views
     return flags.resolve("train_ssl", parser, args, recipe)
 
 
 def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
-    """z1 and z2 are N x d, not normalised, and in bf16 or fp16 under mixed precision.
+    """The loss of one batch. To try your own, add a branch here and a choice to --loss above.
 
-    For a loss of your own, add a branch here and its name to the choices of --loss above.
+    z1 and z2 are the embeddings of the two views. They are N x d, and not yet normalised.
+    Under mixed precision they are in bf16 or fp16.
     """
     if args.loss == "spectral":
         return spectral_loss(z1, z2, tau=args.tau, mu=args.mu)  # Table 7
@@ -62,76 +72,99 @@ def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
+
+    # ---- Processes. This part is PyTorch's way to use several GPUs, and not the paper's subject.
+    # `torchrun --nproc-per-node 2` starts this script twice. Each process takes one GPU.
     device = devices.choose(args.device)
-    # `torchrun --nproc-per-node 2` starts this script twice, once for each of two GPUs.
     if devices.processes() > 1 and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, timeout=devices.PATIENCE, device_id=gpu)
 
+    # ---- Data and views (B.1, B.2)
     dataset = data.load(args.dataset, args)
-    train = data.all_samples(dataset).to(device)  # with a label or without
-    args.batch_size = fit_batch_size(train, args)  # of all processes together
+    train = data.all_samples(dataset).to(device)  # no label is used in training
+    args.batch_size = fit_batch_size(train, args)  # counted over all processes
     steps = args.epochs * (len(train) // args.batch_size)
     views = augment.choose(
-        args.views, args.flip, args.alpha, args.rho, args.sigma, args.view_scale, args.blur
+        args.views,
+        flip=args.flip,
+        scale=args.view_scale,
+        blurred=args.blur,
+        alpha=args.alpha,  # this and the next two are for DACL's views
+        rho=args.rho,
+        sigma=args.sigma,
     )
 
+    # ---- Network (B.2)
     torch.manual_seed(args.seed)
-    model = Encoder(args.arch, dataset.shape, args.width, args.depth, args.output_bn)
-    if args.init and not flags.begun(args):
+    model = Encoder(
+        args.arch, dataset.shape, width=args.width, depth=args.depth, output_bn=args.output_bn
+    )
+    if args.init and not flags.begun(args):  # not in the paper: start from trained weights
         probe.initialise(model, args, dataset.classes)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
-    network: Any = model  # the same weights, wrapped for training
+
+    # Not in the paper: network is the same model, wrapped for several GPUs and for speed.
+    network: Any = model
     if dist.is_initialized():
-        if device.type == "cuda":  # BatchNorm over all GPUs' samples; the CPU has no such layer
+        if device.type == "cuda":  # let BatchNorm see the samples of all GPUs
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         network = DistributedDataParallel(network)  # averages the processes' gradients
-        # Copying BatchNorm's buffers between two views would spoil the first one's backward pass.
-        network.broadcast_buffers = network.forward_sync_buffers = False  # old and new name
+        # By default, each forward pass overwrites BatchNorm's buffers. The second view's pass would
+        # then break the first view's gradient. PyTorch renamed this option, so set both names.
+        network.broadcast_buffers = network.forward_sync_buffers = False
     if args.compile:
         network, views = torch.compile(network), [torch.compile(view) for view in views]
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
-    mixed = dtype != torch.float32  # without autocast's cache, the views' gradients add in float32
+    mixed = dtype != torch.float32  # mixed precision: the network computes in 16 bits
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
-    optimizer = (
-        SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)  # B.2
-        if args.optimizer == "sgd"
-        else Muon(model.parameters(), args.lr, dtype)
-    )
-    schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is ours, not the paper's
+    # ---- Optimiser (B.2)
+    optimizer: Optimizer
+    if args.optimizer == "sgd":
+        optimizer = SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)
+    else:  # not in the paper: the optimiser of --recipe fast
+        optimizer = Muon(model.parameters(), args.lr, dtype)
+    schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 
+    # Open the run's folder. If the run was interrupted, this loads its checkpoint.
     run = runs.start(
         args, dataset, views, model, optimizer, schedule, scaler, leave=False, train=train
     )
-    if run.result:  # it was finished before; an interrupted run continues at run.epoch
+    if run.result:  # the run has been finished before
         return run.result
+
     with run:
+        # ---- THE METHOD (Eq. B.1 and Table 7)
         for epoch in range(run.epoch, args.epochs):
-            for x, _ in batches(train, epoch, args):  # this process's share of a batch
+            for x, _ in batches(train, epoch, args):  # this process's part of a batch
                 loss = x.new_zeros(())
-                for view in views:  # one, but two for simsiam+dacl
+                for view in views:  # one kind of view, or two with --views simsiam+dacl
                     view1, view2 = view(x), view(x)  # a positive pair
+                    # Without autocast's cache, the two views' gradients are summed in float32.
                     with torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False):
                         z1, z2 = network(view1), network(view2)
-                    # Every other sample of the batch is a negative, so each process needs all rows.
-                    # Gradients flow back through gather, and end up as one process's would.
+                    # The loss compares all pairs in the batch, so collect every process's rows.
                     z1, z2 = gather(z1), gather(z2)
                     loss = loss + criterion(z1, z2, args)
 
+                # One step of the optimiser. The scaler only acts in fp16, where it multiplies the
+                # loss so that small gradients do not round to 0.
                 optimizer.zero_grad()
-                scaler.scale(loss).backward()  # keeps fp16's gradients from rounding to 0
+                scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)  # ours too
+                # Not in the paper. It keeps the first steps from collapsing the embeddings.
+                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
-                runs.record(run, loss, **diagnostics(z1, z2))
-            runs.end_epoch(run)
+                runs.record(run, loss, **diagnostics(z1, z2))  # for the log
+            runs.end_epoch(run)  # prints a line, and saves a checkpoint
 
-        if not is_main():  # the first process alone evaluates
+        # ---- Evaluation (B.3, B.6): fit classifiers on the frozen network, and test them
+        if not is_main():  # only the first process evaluates
             return {}
-        probe.draw_neighbours(model, train, run.out / "neighbours.png")
+        probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
         return runs.finish(run, probe.evaluate(model, dataset))
 
 

@@ -1,13 +1,21 @@
 """Unsupervised domain adaptation by contrastive pre-training (Section 3.2, B.4; Tables 2, 10).
 
-    python train_uda.py                                     # the demo's halves, one recoloured
-    python train_uda.py --loss ce --source demo-original    # the source-only baseline
-    torchrun train_uda.py --dataset digits --head linear    # the paper's scale, for a GPU
+    # The demo has two domains: Fashion-MNIST in its own colours, and recoloured.
+    python train_uda.py --source demo-original --recipe fast --width 128 --epochs 20 --tau 0.1
+    # The baseline to beat: training on the source alone, for as many steps.
+    python train_uda.py --source demo-original --recipe fast --width 128 --epochs 42 --loss ce
+    # The paper's scale, for a GPU.
+    torchrun train_uda.py --dataset digits --head linear
 
-Pre-train on all domains without labels; then fit a head on one, and test it on the others.
-The learning rate, batch size and epochs are in RECIPES in data.py, the networks' sizes in model.py,
-and the views' ranges in augment.py. The same command continues an interrupted run. After an edit
-to the code, give --overwrite once, to begin again.
+We have labels in one domain, the source, and want to classify another, the target. First pre-train
+on all domains without labels. Then fit a classifier on the source's features, and test it on the
+target's. With the demo's default settings, the pre-training is too short for this to work.
+
+The paper's settings (B.2) are the defaults on CIFAR and the digits: PreAct-ResNet-18, batches of
+512, and 200 epochs of SGD at a learning rate of 0.1, with cosine decay and a weight decay of 5e-4.
+The demo takes a small network for 10 epochs. RECIPES in data.py holds all of these numbers.
+
+The same command continues an interrupted run. After editing the code, add --overwrite to restart.
 """
 
 import math
@@ -19,7 +27,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import SGD
+from torch.optim import SGD, Optimizer
 
 import augment
 import data
@@ -29,6 +37,7 @@ from plumbing import devices, flags, runs
 from plumbing.batches import batches, fit_batch_size
 from plumbing.dataset import union
 from plumbing.devices import gather
+from plumbing.domains import sources_and_targets
 from plumbing.errors import Mistake, is_main, launch
 from plumbing.flags import NOT_NEGATIVE, POSITIVE
 from specl import diagnostics, infonce_loss, spectral_loss
@@ -37,27 +46,28 @@ from specl import diagnostics, infonce_loss, spectral_loss
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = data.training_flags(__doc__, ARCHS, augment.VIEWS)
     add = parser.add
+    add("--tau", 0.5, "the zero-mean regularisation; 0 turns it off", type=NOT_NEGATIVE)
+    add("--mu", 10.0, "the weight of the spectral loss's push against its pull", type=POSITIVE)
     add(
         "--loss",
         "spectral",
-        "Table 7's, Eq. A.1's, or cross-entropy on --source alone (Table 10's ERM)",
+        "the spectral loss (Table 7), InfoNCE (Eq. A.1), or the source-only baseline: cross-entropy"
+        " on the labels of --source, which Table 10 calls ERM",
         choices=["spectral", "infonce", "ce"],
     )
-    add("--tau", 0.5, "the zero-mean term: 0.1 to 1 in the paper; 0 is none", type=NOT_NEGATIVE)
-    add("--mu", 10.0, "the weight of the spectral loss's negative term (B.2)", type=POSITIVE)
-    add("--temperature", 0.5, "divides InfoNCE's cosines", type=POSITIVE)
+    add("--temperature", 0.5, "InfoNCE divides its cosines by this", type=POSITIVE)
     add(
         "--domains",
         None,
-        "two or more data sets (default: those of --dataset, here only demo, digits or domainnet)",
+        "two or more data sets (default: the domains of --dataset demo, digits or domainnet)",
         nargs="+",
     )
     add("--source", None, "the domain whose labels are used (default: each in turn)")
     add(
         "--head",
         "ridge",
-        f"Eq. 3.4 with eta = {probe.ETA}, or a softmax head on B.4's schedule;"
-        " probe.py --head fits the other one without training again",
+        f"the classifier fitted on the source: ridge is Eq. 3.4 with eta = {probe.ETA}, and linear"
+        " is trained as in B.4. probe.py --head tries the other one on a finished run",
         choices=["ridge", "linear"],
     )
     args = parser.parse_args(argv)
@@ -73,9 +83,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 
 def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
-    """z1 and z2 are N x d, not normalised, and in bf16 or fp16 under mixed precision.
+    """The loss of one batch. To try your own, add a branch here and a choice to --loss above.
 
-    For a loss of your own, add a branch here and its name to the choices of --loss above.
+    z1 and z2 are the embeddings of the two views. They are N x d, and not yet normalised.
+    Under mixed precision they are in bf16 or fp16.
     """
     if args.loss == "spectral":
         return spectral_loss(z1, z2, tau=args.tau, mu=args.mu)  # Table 7
@@ -86,82 +97,115 @@ def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
+
+    # ---- Processes. This part is PyTorch's way to use several GPUs, and not the paper's subject.
+    # `torchrun --nproc-per-node 2` starts this script twice. Each process takes one GPU.
     device = devices.choose(args.device)
-    # `torchrun --nproc-per-node 2` starts this script twice, once for each of two GPUs.
     if devices.processes() > 1 and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, timeout=devices.PATIENCE, device_id=gpu)
 
+    # ---- Data and views (B.1, B.2)
     domains = data.load_domains(args)
-    probe.transfer_pairs(domains, args.source)  # if no source has labels, say so now
-    baseline = args.loss == "ce"  # a classifier, which never sees a target's image
-    dataset = domains[args.source] if baseline else union(list(domains.values()))
-    train = (data.labelled_samples(dataset) if baseline else data.all_samples(dataset)).to(device)
-    args.batch_size = fit_batch_size(train, args)  # of all processes together
+    sources_and_targets(domains, args.source)  # stop before training if no source has labels
+    baseline = args.loss == "ce"
+    if baseline:  # a plain classifier, which sees the source and its labels, and no other domain
+        dataset = domains[args.source]
+        train = data.labelled_samples(dataset).to(device)
+    else:  # the paper's method, which sees all domains, and no labels
+        dataset = union(list(domains.values()))
+        train = data.all_samples(dataset).to(device)
+    args.batch_size = fit_batch_size(train, args)  # counted over all processes
     steps = args.epochs * (len(train) // args.batch_size)
     (view,) = augment.choose(
-        args.views, args.flip, args.alpha, args.rho, args.sigma, args.view_scale, args.blur
+        args.views,
+        flip=args.flip,
+        scale=args.view_scale,
+        blurred=args.blur,
+        alpha=args.alpha,  # this and the next two are for DACL's views
+        rho=args.rho,
+        sigma=args.sigma,
     )
 
+    # ---- Network (B.2)
     torch.manual_seed(args.seed)
-    classes = len(dataset.classes) if baseline else None
-    model = Encoder(args.arch, dataset.shape, args.width, args.depth, args.output_bn, classes)
-    if args.init and not flags.begun(args):
+    classes = len(dataset.classes) if baseline else None  # a baseline's head is a classifier
+    model = Encoder(
+        args.arch,
+        dataset.shape,
+        width=args.width,
+        depth=args.depth,
+        output_bn=args.output_bn,
+        classes=classes,
+    )
+    if args.init and not flags.begun(args):  # not in the paper: start from trained weights
         probe.initialise(model, args, dataset.classes)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
-    network: Any = model  # the same weights, wrapped for training
+
+    # Not in the paper: network is the same model, wrapped for several GPUs and for speed.
+    network: Any = model
     if dist.is_initialized():
-        if device.type == "cuda":  # BatchNorm over all GPUs' samples; the CPU has no such layer
+        if device.type == "cuda":  # let BatchNorm see the samples of all GPUs
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         network = DistributedDataParallel(network)  # averages the processes' gradients
-        # Copying BatchNorm's buffers between two views would spoil the first one's backward pass.
-        network.broadcast_buffers = network.forward_sync_buffers = False  # old and new name
+        # By default, each forward pass overwrites BatchNorm's buffers. The second view's pass would
+        # then break the first view's gradient. PyTorch renamed this option, so set both names.
+        network.broadcast_buffers = network.forward_sync_buffers = False
     if args.compile:
         network, view = torch.compile(network), torch.compile(view)
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
-    mixed = dtype != torch.float32  # without autocast's cache, the views' gradients add in float32
+    mixed = dtype != torch.float32  # mixed precision: the network computes in 16 bits
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
-    optimizer = (
-        SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)  # B.2
-        if args.optimizer == "sgd"
-        else Muon(model.parameters(), args.lr, dtype)
-    )
-    schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is ours, not the paper's
+    # ---- Optimiser (B.2)
+    optimizer: Optimizer
+    if args.optimizer == "sgd":
+        optimizer = SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)
+    else:  # not in the paper: the optimiser of --recipe fast
+        optimizer = Muon(model.parameters(), args.lr, dtype)
+    schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 
+    # Open the run's folder. If the run was interrupted, this loads its checkpoint.
     run = runs.start(
         args, dataset, [view], model, optimizer, schedule, scaler, leave=False, train=train
     )
-    if run.result:  # it was finished before; an interrupted run continues at run.epoch
+    if run.result:  # the run has been finished before
         return run.result
+
     with run:
+        # ---- THE METHOD (B.4): pre-train on all domains (Eq. B.1)
         for epoch in range(run.epoch, args.epochs):
-            for x, rows in batches(train, epoch, args):  # this process's share of a batch
+            for x, rows in batches(train, epoch, args):  # this process's part of a batch
                 view1, view2 = view(x), view(x)  # a positive pair
+                # Without autocast's cache, the two views' gradients are summed in float32.
                 with torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False):
                     z1, z2 = network(view1), network(view2)
-                # Every other sample of the batch is a negative, so each process needs all rows.
-                # Gradients flow back through gather, and end up as one process's would.
+                # The loss compares all pairs in the batch, so collect every process's rows.
                 z1, z2 = gather(z1), gather(z2)
-                if baseline:
+                if baseline:  # z1 and z2 are class scores
                     labels = gather(train.labels[rows])
                     loss = F.cross_entropy(torch.cat([z1, z2]).float(), labels.repeat(2))
                 else:
                     loss = criterion(z1, z2, args)
 
+                # One step of the optimiser. The scaler only acts in fp16, where it multiplies the
+                # loss so that small gradients do not round to 0.
                 optimizer.zero_grad()
-                scaler.scale(loss).backward()  # keeps fp16's gradients from rounding to 0
+                scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)  # ours too
+                # Not in the paper. It keeps the first steps from collapsing the embeddings.
+                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
-                runs.record(run, loss, **({} if baseline else diagnostics(z1, z2)))
-            runs.end_epoch(run)
+                terms = {} if baseline else diagnostics(z1, z2)
+                runs.record(run, loss, **terms)  # for the log
+            runs.end_epoch(run)  # prints a line, and saves a checkpoint
 
-        if not is_main():  # the first process alone evaluates
+        # ---- Evaluation (B.4): fit a head on each source, and test it on the other domains
+        if not is_main():  # only the first process evaluates
             return {}
-        probe.draw_neighbours(model, train, run.out / "neighbours.png")
+        probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
         return runs.finish(run, probe.transfer(model, domains, args))
 
 

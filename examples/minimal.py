@@ -52,8 +52,8 @@ def view(images: Tensor) -> Tensor:
 
 
 def spectral_loss(z1: Tensor, z2: Tensor, tau: float, mu: float) -> Tensor:
-    """The paper's Table 7. Row i of z1 and of z2 embeds two views of sample i."""
-    z = F.normalize(torch.cat([z1, z2]), dim=1)
+    """The spectral loss (Table 7). Rows i of z1 and z2 embed two views of sample i."""
+    z = F.normalize(torch.cat([z1, z2]).float(), dim=1)  # in fp16, a row of zeros would give NaN
     cosine = z @ z.T  # 2N x 2N
     sample = torch.arange(len(z1), device=z.device).repeat(2)
     pull = cosine[sample[:, None] == sample].mean()  # the views of one sample
@@ -97,7 +97,7 @@ def main() -> None:
             loss = spectral_loss(z1, z2, TAU, MU)
             optimizer.zero_grad()
             loss.backward()
-            # Without this clip and the warm-up, the first steps can collapse the features.
+            # Not in the paper. Like the warm-up, it guards against a collapse in the first steps.
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             schedule.step()

@@ -1,9 +1,9 @@
-"""What no paper would mention. Nothing here imports a top-level file."""
+"""Flags, files, logs and processes: what is not in the paper. It imports no top-level file."""
 
 import sys
 
 import torch
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 if sys.version_info < (3, 11) or torch.__version__ < "2.10":  # torch compares it as a version
     sys.exit("error: specl needs Python 3.11 or later, and torch 2.10 or later")

@@ -13,11 +13,12 @@ from PIL import Image
 from torch import Tensor
 
 from plumbing.dataset import MAX_BYTES, Dataset, Listing, check_size, number_classes, sample
-from plumbing.errors import Mistake, some, warn
+from plumbing.errors import Mistake, warn
 from plumbing.images import square
+from plumbing.tables import measure, scaled
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
-EXPORTED = ("files_", "rows_")  # what probe.py --export adds to them
+EXPORTED = ("files_", "rows_")  # the further arrays in a file from probe.py --export
 SAVE = "np.savez('data.npz', x_train=x, y_train=y)"
 
 
@@ -65,15 +66,34 @@ def misshapen(found: dict[str, tuple[int, ...]]) -> str | None:
             return f"there is {y} but no {x}" if y in found else None
         shape = found[x]
         if len(shape) not in (2, 3, 4) or 0 in shape[1:] or found["x_train"][0] == 0:
-            return f"{x} is {shape}, not N x H x W (x 3) or N x D; try {x}.reshape(len({x}), -1)"
+            one_row = f" (for a single row, {x}[None])" if len(shape) == 1 else ""
+            problem = f"{x} is {shape}, not N x H x W (x 3) or N x D{one_row}"
+            return f"{problem}; try {x}.reshape(len({x}), -1)"
         if len(shape) == 4 and shape[3] not in (1, 3):
             mend = ".transpose(0, 2, 3, 1)" if shape[1] in (1, 3) else "[..., :3]"
             return f"{x} is {shape}, not N x H x W x 3; save {x}{mend}"
         if 2 in (len(shape), len(found["x_train"])) and shape[1:] != found["x_train"][1:]:
             return f"{x} is {shape} but x_train is {found['x_train']}; give both the same columns"
         if y in found and found[y] not in (shape[:1], (shape[0], 1)):
-            mend = f"; for one-hot labels, save {y}.argmax(1)" if len(found[y]) == 2 else ""
-            return f"{y} is {found[y]}, but {x} needs {shape[0]} labels{mend}"
+            problem = f"{y} is {found[y]}, but {x} needs {shape[0]} labels"
+            if len(found[y]) != 2:
+                return problem
+            return (
+                f"{problem}. A sample takes one label, so rows with no tag or several cannot be"
+                f" used. Only if every row has exactly one 1, save {y}.argmax(1)"
+            )
+    return None
+
+
+def looks_like_one_image(found: dict[str, tuple[int, ...]]) -> str | None:
+    """A sentence if an array without labels is H x W x 3, which we read as H very thin images."""
+    for split in "train", "test":
+        x, shape = f"x_{split}", found.get(f"x_{split}", ())
+        if len(shape) == 3 and shape[2] in (1, 3, 4) and f"y_{split}" not in found:
+            return (
+                f"{x} is {shape}, which means {shape[0]} grey images that are {shape[2]} pixels"
+                f" wide. If it is one image, save image[None]; if not, save {x}[..., None]"
+            )
     return None
 
 
@@ -86,6 +106,8 @@ def read(path: Path, size: int, limit: int | None, ranges: Tensor | None = None)
     found = shapes(path)
     if unused := [key for key in found if key not in KEYS and not key.startswith(EXPORTED)]:
         warn(f"{path}: ignoring {', '.join(unused)}; the names we read are {', '.join(KEYS)}")
+    if doubt := looks_like_one_image(found):
+        warn(f"{path}: {doubt}")
     count = min(found["x_train"][0], limit or math.inf) + found.get("x_test", (0,))[0]
     if len(found["x_train"]) == 2:
         check_size(str(path), int(count), found["x_train"][1:], itemsize=4)
@@ -106,7 +128,7 @@ def build(
     limit: int | None,
     ranges: Tensor | None = None,
 ) -> Dataset:
-    """The data set in x_train and the others. A table is scaled by ranges, or else by its own."""
+    """The data set in these arrays. A table is scaled by ranges if given, or else by its own."""
     listings = {}
     for split in "train", "test":
         if (x := arrays.get(f"x_{split}")) is not None and len(x) > 0:
@@ -166,7 +188,7 @@ def plain_labels(source: str, key: str, y: np.ndarray) -> np.ndarray:
 
 
 def blank_labels(source: str, labels: list[np.ndarray]) -> tuple[str, ...]:
-    """What stands for no label: the empty string, and scikit-learn's -1 if it is not a class."""
+    """The values that mean "no label": "", and -1 (as in scikit-learn) unless it is a class."""
     names = {str(name) for y in labels for name in np.unique(y)}
     numbers = [int(name) for name in names - {"-1"} if name.removeprefix("-").isdecimal()]
     if "-1" in names and numbers and min(numbers) >= 0 and max(numbers) > 1:
@@ -185,30 +207,3 @@ def resized(x: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
             pixels = (pixels * np.float32(255)).round()
         images[i] = square(Image.fromarray(pixels.astype(np.uint8)), size)
     return images
-
-
-def measure(source: str, x: np.ndarray) -> np.ndarray:
-    """Each column's minimum and maximum without outliers; if any has some, bounds to clip to."""
-    ranges = np.empty((4, x.shape[1]))
-    for j, column in enumerate(column.astype(np.float64) for column in x.T):
-        distance = np.abs(column - np.median(column))
-        d = np.sort(distance[distance > 0])
-        jump = 10 if 2 * len(d) > len(x) else 50  # a sparse column, such as a pixel's, has gaps
-        d = d[max(3 * len(d) // 4, 20) - 1 :]  # most values lie before the jump, and 20 at least
-        usual = column[distance <= d[:-1][d[1:] > jump * d[:-1]].min(initial=np.inf)]
-        margin = np.ptp(usual) if len(usual) < len(x) else np.inf
-        ranges[:, j] = usual.min(), usual.max(), usual.min() - margin, usual.max() + margin
-    if columns := some(np.flatnonzero(np.isfinite(ranges[3])).tolist()):
-        warn(f"{source}: clipped outliers in columns {columns}, counted from 0; codes for gaps?")
-    return ranges if columns else ranges[:2]
-
-
-def scaled(x: np.ndarray, rows: np.ndarray, ranges: np.ndarray) -> np.ndarray:
-    """Each column from its range to 0 to 1. A constant column becomes 0, in new rows too."""
-    low, high, *bounds = ranges
-    span = np.where(high > low, high - low, np.inf)
-    table = np.empty((len(rows), x.shape[1]), dtype=np.float32)
-    for start in range(0, len(rows), 4096):  # in float64, but not all at once
-        part = x[rows[start : start + 4096]]
-        table[start : start + 4096] = ((part.clip(*bounds) if bounds else part) - low) / span
-    return table

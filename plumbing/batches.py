@@ -13,7 +13,7 @@ from plumbing.errors import Mistake, warn
 
 
 def fit_batch_size(train: Split, args: Namespace) -> int:
-    """--batch-size, checked. A default one shrinks to fit small data."""
+    """The batch size, checked. A default that exceeds the data shrinks to fit it."""
     n, share, size = len(train), processes(), args.batch_size
     if n < 2 * share:
         raise Mistake(f"--dataset has {n} training samples, but each process needs 2 at least")

@@ -1,4 +1,4 @@
-"""A data set in memory, and the steps that lead there from any source: classes, splits, limit."""
+"""A data set in memory, and the steps that all sources share: classes, a test split, --limit."""
 
 import hashlib
 import math
@@ -41,12 +41,16 @@ class Dataset:
     test: Split  # may be empty
     classes: list[str]  # empty without labels
     skipped: list[str] = field(default_factory=list)  # files that could not be decoded
-    ranges: Tensor | None = None  # of a table: how its columns are scaled; see arrays.measure
+    ranges: Tensor | None = None  # of a table: how its columns are scaled; see tables.py
     unlabelled: Split | None = None  # training samples without a label, beside those with one
 
     @property
+    def has_test_labels(self) -> bool:
+        return self.test.y is not None and len(self.test) > 0
+
+    @property
     def testable(self) -> bool:
-        return self.train.y is not None and self.test.y is not None and len(self.test) > 0
+        return self.train.y is not None and self.has_test_labels
 
     @property
     def shape(self) -> list[int]:
@@ -59,7 +63,7 @@ def floats(x: Tensor) -> Tensor:
 
 
 def checksum(dataset: Dataset) -> int:
-    """Tells whether a run meets the data that it began with."""
+    """A number that changes when the samples or their labels do."""
     value = 0
     for split in filter(None, [dataset.train, dataset.test, dataset.unlabelled]):
         for tensor in split.x, None if dataset.train.y is None else split.y:
@@ -70,7 +74,7 @@ def checksum(dataset: Dataset) -> int:
 
 @dataclass
 class Listing:
-    """A split before its samples are read."""
+    """The file names or row numbers of a split, and its labels, before the samples are read."""
 
     ids: np.ndarray
     y: np.ndarray | None = None  # labels, or later class numbers, with -1 for no label
@@ -90,7 +94,7 @@ class Listing:
         return Split(torch.from_numpy(x), y, self.ids)
 
     def dataset(self, x: np.ndarray, test: Split, **fields: Any) -> Dataset:
-        """With x as its training samples, of which sample() has put the unlabelled ones last."""
+        """The data set whose training samples are x. sample() has put the unlabelled ones last."""
         n = len(self) - self.unlabelled.sum()
         rest = Listing(self.ids[n:]).filled(x[n:]) or None
         return Dataset(self[:n].filled(x[:n]), test, unlabelled=rest, **fields)
@@ -99,7 +103,7 @@ class Listing:
 def number_classes(
     source: str, train: Listing, test: Listing | None, blank: tuple[str, ...] = ("",)
 ) -> tuple[Listing, Listing, list[str]]:
-    """Turn labels, but for blank ones, into class numbers. Without a test split, hold one out."""
+    """Turn labels into class numbers, and blank labels into -1. If test is None, hold one out."""
 
     def names(listing: Listing | None) -> list[str]:
         found = np.unique([] if listing is None or listing.y is None else listing.y)
@@ -122,7 +126,10 @@ def number_classes(
     if test is None:
         return *hold_out(train), classes
     if not tested:
-        warn(f"{source}: the test split has no labels, so no accuracy; without it we hold one out")
+        warn(
+            f"{source}: the test split has no labels, so there is no accuracy. Remove that split,"
+            " and we test on a tenth of the training samples"
+        )
         return train, Listing(test.ids), classes
 
     test, unknown = numbered(test, classes), some(sorted(set(tested) - set(classes)))
@@ -137,7 +144,7 @@ def number_classes(
 def hold_out(listing: Listing) -> tuple[Listing, Listing]:
     """A tenth of each class for testing: at least one sample, but never a class's only one.
 
-    The choice goes by a hash of each sample's name, so a file more or less moves few others.
+    A hash of each sample's name decides. So adding or removing a file hardly changes the split.
     """
     assert listing.y is not None
     stems = (ascii(PurePosixPath(str(name)).stem).encode() for name in listing.ids)
@@ -151,7 +158,7 @@ def hold_out(listing: Listing) -> tuple[Listing, Listing]:
 
 
 def sample(listing: Listing, limit: int | None) -> Listing:
-    """--limit: a uniform sample of the labelled, and then of the unlabelled, whatever --seed is."""
+    """--limit: that many labelled samples, then that many unlabelled ones. It ignores --seed."""
     kept = []
     for rows in np.flatnonzero(~listing.unlabelled), np.flatnonzero(listing.unlabelled):
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
@@ -159,8 +166,18 @@ def sample(listing: Listing, limit: int | None) -> Listing:
     return listing[np.concatenate(kept)]
 
 
+def random_part(split: Split, most: int) -> Split:
+    """At most this many of the samples, without labels. Every call draws the same ones."""
+    rows = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:most]
+    return Split(split.x[rows.to(split.x.device)], None, rows.numpy())
+
+
+def size_in_bytes(count: int, shape: tuple[int, ...], itemsize: int) -> int:
+    return count * math.prod(shape) * itemsize
+
+
 def check_size(source: str, count: int, shape: tuple[int, ...], itemsize: int = 1) -> None:
-    if (size := count * math.prod(shape) * itemsize) > MAX_BYTES:
+    if (size := size_in_bytes(count, shape, itemsize)) > MAX_BYTES:
         flags = "--limit or a lower --image-size" if len(shape) > 1 else "--limit"
         raise Mistake(f"{source} would take {size / 2**30:.1f} GiB, over our 16: use {flags}")
 

@@ -12,20 +12,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from plumbing.errors import Mistake
+from plumbing.errors import Mistake, from_torchrun, warn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Decoding or evaluating on one process may keep the rest waiting for long. A process that dies
-# does not: torchrun ends the job.
+# How long processes wait for one another. It is long, since one of them may be decoding or
+# evaluating alone. If a process dies, torchrun ends the job without this wait.
 PATIENCE = timedelta(hours=6)
 
 
 def rank() -> int:
-    return int(os.environ.get("RANK", 0))
+    return from_torchrun("RANK", 0)
 
 
 def processes() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
+    return from_torchrun("WORLD_SIZE", 1)
 
 
 def cores() -> int:
@@ -35,7 +35,7 @@ def cores() -> int:
 
 def choose(name: str) -> torch.device:
     """The device behind --device. On CUDA, each process of a machine takes its own GPU."""
-    launched = os.environ.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+    launched = all(map(os.environ.get, ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]))
     if (rank(), processes()) != (0, 1) and not launched:
         raise Mistake("RANK or WORLD_SIZE is set, but not by torchrun: unset them, or use torchrun")
     present = {
@@ -43,18 +43,37 @@ def choose(name: str) -> torch.device:
         "mps": torch.backends.mps.is_available() and processes() == 1,
         "cpu": True,
     }
-    if name == "auto":
+    automatic = name == "auto"
+    if automatic:
         name = next(name for name in present if present[name])
     if not present[name]:
         raise Mistake(f"--device {name}: {name.upper()} is not available here; use --device cpu")
     if name != "cuda":
         return torch.device(name)
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
+    if from_torchrun("LOCAL_WORLD_SIZE", 1) > (gpus := torch.cuda.device_count()):
         raise Mistake(f"there are more processes than GPUs: use --nproc-per-node {gpus}")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    device = torch.device("cuda", from_torchrun("LOCAL_RANK", 0))
     torch.cuda.set_device(device)
+    if not has_kernels(device):
+        problem = f"this build of torch cannot run on the {torch.cuda.get_device_name(device)}"
+        remedy = "choose a newer GPU (on Kaggle, the T4), or install a torch that supports it"
+        if not automatic:
+            raise Mistake(f"--device cuda: {problem}; {remedy}")
+        warn(f"{problem}, so we use the CPU; {remedy}")
+        return torch.device("cpu")
     torch.backends.cudnn.benchmark = True
     return device
+
+
+def has_kernels(gpu: torch.device) -> bool:
+    """torch.cuda.is_available() is true even for a GPU that is too old, so try one operation."""
+    try:
+        torch.ones(1, device=gpu).add(1).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        return False
+    return True
 
 
 def start(args: Namespace) -> torch.device:
@@ -96,9 +115,10 @@ def hardware(device: torch.device) -> str:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system, so each step would fault it in again.
+    """Tell glibc to keep the memory of freed tensors, which speeds up training on the CPU.
 
-    This keeps those under 64 MiB (32 with an older glibc), and at most 512 MiB at the heap's end.
+    By default it returns each large tensor to the system, and must fetch it again at the next step.
+    Now it keeps tensors under 64 MiB (32 with an older glibc), and up to 512 MiB of unused memory.
     """
     if platform.libc_ver()[0] == "glibc":
         trim, mmap = -1, -3  # malloc.h's numbers for the two thresholds
@@ -133,9 +153,11 @@ def compiled(function: Callable[..., Tensor], args: Namespace) -> Callable[..., 
 
 
 class Gather(torch.autograd.Function):
-    """Every process computes the whole batch's loss, so a row's gradient comes from all of them.
+    """all_gather, with a backward pass.
 
-    Summing gives `processes` times the true gradient, which DDP's averaging then undoes.
+    Every process computes the loss of the whole batch. The backward pass sums their gradients for
+    this process's rows, which gives the true gradient times the number of processes. DDP then
+    divides by that number. So the weights get the gradient that a single process would compute.
     """
 
     @staticmethod

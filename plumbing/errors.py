@@ -1,4 +1,4 @@
-"""How a script speaks and ends: a mistake is one line, and it is said once under torchrun."""
+"""Printing, and ending a script. A user's mistake gets one line, also under torchrun."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-CPU_OOM = "DefaultCPUAllocator"  # which raises a plain RuntimeError
+CPU_OOM = "DefaultCPUAllocator"  # in the text of torch's error when the CPU is out of memory
 
 
 class Finished(Exception):
@@ -21,9 +21,15 @@ class Mistake(Exception):
     """Something the user can mend. The message names the flag or file, and the remedy."""
 
 
+def from_torchrun(name: str, default: int) -> int:
+    """A number that torchrun puts into the environment. An empty variable counts as not set."""
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() else default
+
+
 def is_main() -> bool:
     """Whether this is the one process that prints, evaluates and writes."""
-    return os.environ.get("RANK", "0") == "0"
+    return from_torchrun("RANK", 0) == 0
 
 
 def say(text: str) -> None:
@@ -42,12 +48,13 @@ def one_line(text: object) -> str:
 
 
 def some(items: list[str] | list[int], most: int = 10) -> str:
+    """The first few items as text: "a, b, c and 7 more"."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more
 
 
 def launch(main: Callable[[], object]) -> None:
-    """Run a script's main function. Only a fault of ours ends in a traceback."""
+    """Run a script's main function. A user's mistake gets one line; a bug gets a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack τ, or a folder's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -61,9 +68,9 @@ def launch(main: Callable[[], object]) -> None:
             print("\ninterrupted", *getattr(stop, "__notes__", []), sep=": ", file=sys.stderr)
         sys.exit(130)
     except Exception as error:
-        # torchrun ends all processes when one exits. So if they take turns, an error that all
-        # of them meet is reported once, and one that a single process meets is still reported.
-        time.sleep(5 * int(os.environ.get("LOCAL_RANK", 0)))
+        # Each process waits five seconds longer than the one before. The first to report its error
+        # makes torchrun end the others, so an error that all of them meet is printed only once.
+        time.sleep(5 * from_torchrun("LOCAL_RANK", 0))
         if isinstance(error, Mistake | OSError):
             sys.exit(f"error: {one_line(error)}")
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or CPU_OOM in str(error):
@@ -73,4 +80,6 @@ def launch(main: Callable[[], object]) -> None:
             )
         if "InvalidCxxCompiler" in repr(error):
             sys.exit("error: --compile needs a C++ compiler; install one, or leave the flag out")
+        if any(name in repr(error) for name in ("TritonMissing", "GPUTooOldForTriton")):
+            sys.exit("error: --compile needs Triton and a GPU that it supports; leave the flag out")
         raise

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from pathlib import Path
 
@@ -13,9 +14,13 @@ from plumbing.dataset import Dataset, Split, join
 from plumbing.errors import Mistake, say
 from plumbing.files import atomic
 
+# The places where a spreadsheet could see a formula begin. An apostrophe there makes it text.
+# Some spreadsheets split a line at semicolons or tabs, so a cell can also begin after those.
+FORMULA = re.compile(r"""^(?!-\d+\Z)(?=[\s"]*[-+=@]|[\t\r])|(?<=[;\t\r\n])(?=[\s"]*[-+=@])""")
+
 
 def check(path: Path, flag: str = "--export", suffix: str = ".npz") -> None:
-    """Refuse, before any work, a name that would cost the user a file."""
+    """Before any work is done, refuse a name with the wrong suffix, or one that is taken."""
     if path.suffix.lower() != suffix:
         raise Mistake(f"{flag} {path} must end in {suffix}")
     if path.exists():
@@ -23,16 +28,16 @@ def check(path: Path, flag: str = "--export", suffix: str = ".npz") -> None:
 
 
 def write_csv(path: Path, columns: dict[str, list]) -> None:
-    """A spreadsheet needs the mark of UTF-8, and an apostrophe before what looks like a formula."""
-    formula, text = re.compile(r"^(?!-\d+$)(?=\s*[-+=@]|[\t\r])"), io.StringIO()
-    rows = [columns, *zip(*columns.values(), strict=True)]
-    csv.writer(text).writerows([formula.sub("'", str(cell)) for cell in row] for row in rows)
-    with atomic(path) as file:
-        file.write(text.getvalue().encode("utf-8-sig", errors="backslashreplace"))
+    """Write the columns for a spreadsheet, which needs UTF-8's byte order mark."""
+    with atomic(path, replace=False) as file:
+        text = io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace", newline="")
+        rows = itertools.chain([columns], zip(*columns.values(), strict=True))
+        csv.writer(text).writerows([FORMULA.sub("'", str(cell)) for cell in row] for row in rows)
+        text.detach()  # writes what is left, and leaves the file open
 
 
 def write(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None:
-    """f_train has the features of the labelled samples and then, if it is longer, of the rest."""
+    """Write the features as an .npz. In f_train, any unlabelled samples follow the labelled."""
     names = np.array(dataset.classes)
     if all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names):
         names = np.array([int(name) for name in names]) if names.itemsize <= 4 * 18 else names
@@ -47,6 +52,6 @@ def write(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None
             arrays[f"{'files' if split.ids.dtype.kind == 'U' else 'rows'}_{key}"] = split.ids
             if split.y is not None:
                 arrays[f"y_{key}"] = names[split.y.numpy()]
-    with atomic(path) as file:
+    with atomic(path, replace=False) as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]
     say(f"{len(f_train):,} + {len(f_test):,} rows are in {path}, as {', '.join(arrays)}")

@@ -1,27 +1,35 @@
 """Writing a file so that a crash, a full disk or another process leaves the old one whole."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from plumbing.errors import Mistake
+from plumbing.errors import Mistake, warn
+
+PATIENCE = 60  # seconds of waiting for a lock, before we say so
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of path once it is complete."""
-    partial = path.with_name(f".{path.name}.partial")
+def atomic(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
+    """A file that gets the name path once it is complete. Unless replace, path must not exist."""
+    writer = "" if replace else f".{uuid.uuid4().hex[:8]}"  # two commands may write at once
+    partial = path.with_name(f".{path.name}{writer}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with open(partial, "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if not replace:
+            path.touch(exist_ok=False)  # of two commands, only one can claim the name
         partial.replace(path)
+    except FileExistsError as error:
+        raise Mistake(f"{path} has appeared meanwhile, and is kept; choose another name") from error
     except OSError as error:
         raise Mistake(f"cannot write {path}: {error.strerror}; mend that and run again") from error
     finally:
@@ -33,9 +41,18 @@ def locked(path: Path) -> Iterator[None]:
     """One process at a time, for work that writes into --data-dir."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path).acquire()
+        try:
+            lock = FileLock(path).acquire(timeout=PATIENCE)
+        except Timeout:  # on a disk without flock, a killed job leaves its lock behind
+            warn(f"waiting for another job that holds {path}; if there is none, delete that file")
+            lock = FileLock(path).acquire()
     except (OSError, NotImplementedError) as error:  # the second, on a disk without locks
         remedy = "set --data-dir to a local folder"
         raise Mistake(f"cannot write or lock in {path.parent} ({error}); {remedy}") from error
     with lock:
         yield
+
+
+def read_source(path: Path) -> str:
+    """A Python file's text, the same whichever line endings it has."""
+    return path.read_text(encoding="utf-8", errors="replace")

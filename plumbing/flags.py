@@ -1,10 +1,11 @@
-"""The flags that all scripts share, and the default name of a run."""
+"""The flags that the training scripts share, their final values, and a run's default name."""
 
 import hashlib
 import math
 import os
 import re
 from argparse import (
+    Action,
     ArgumentParser,
     ArgumentTypeError,
     BooleanOptionalAction,
@@ -17,23 +18,59 @@ from typing import Any, NoReturn
 
 from plumbing.errors import Mistake, warn
 
-# These may change while a run is under way. All other flags are its settings.
+# A run may be continued with other values for these. All other flags are its settings.
 FREE = ("data_dir", "device", "compile", "out", "overwrite", "batch_size_given", "defaults")
+
+# In a copy of a script, a student may have given one of our names to a flag of their own.
+# So plumbing reads these names through `ours`.
+NEW_IN_0_2_0 = ("overwrite", "init", "recipe", "optimizer", "view_scale", "blur", "defaults")
+SCRIPTS_WITHOUT = {
+    "domains": ("train_ssl", "train_sup", "train_noisy"),
+    "noise": ("train_ssl", "train_sup", "train_uda"),
+}
 
 
 class Parser(ArgumentParser):
-    """Makes a wrong flag one line, without the usage text, and shows defaults in --help."""
+    """Reports a wrong flag in one line, and shows each flag's default in --help."""
 
     def __init__(self, doc: str | None) -> None:
         super().__init__(
-            description=doc, formatter_class=RawDescriptionHelpFormatter, allow_abbrev=False
+            usage="%(prog)s [flags]",
+            description=doc,
+            formatter_class=RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
+        self.recipes: dict[str, dict[str, Any]] = {}  # for --help: a data set's name, its defaults
+        self.groups: dict[str, Any] = {}
+        self.current: Any = self
+        self.without_default: list[Action] = []  # flags whose help text does not state one yet
+
+    def group(self, title: str) -> None:
+        """List the flags that are added from now on under this title."""
+        if title not in self.groups:
+            self.groups[title] = self.add_argument_group(title)
+        self.current = self.groups[title]
 
     def add(self, flag: str, default: Any, help: str, **options: Any) -> None:
-        """A flag without a default takes the recipe's value, unless its help says otherwise."""
-        if "(default" not in help and not options.get("required"):
-            help += f" (default: {'from RECIPES in data.py' if default is None else '%(default)s'})"
-        self.add_argument(flag, default=default, help=help, **options)
+        """Add a flag. With a default of None, the data set's recipe gives its value."""
+        action = self.current.add_argument(flag, default=default, help=help, **options)
+        if "(default" not in help and not action.required:
+            self.without_default.append(action)
+
+    def format_help(self) -> str:
+        while self.without_default:
+            action = self.without_default.pop()
+            action.help = f"{action.help} (default: {self.describe_default(action.dest)})"
+        return super().format_help()
+
+    def describe_default(self, name: str) -> str:
+        """As in "0.1", or "10 for the demo, 200 for CIFAR"."""
+        if self.get_default(name) is not None:
+            return "%(default)s"
+        values = {data: str(recipe.get(name)) for data, recipe in self.recipes.items()}
+        if len(set(values.values())) == 1:
+            return next(iter(values.values()))
+        return ", ".join(f"{value} for {data}" for data, value in values.items()) or "the recipe's"
 
     def error(self, message: str) -> NoReturn:
         raise Mistake(f"{message} (see --help)")
@@ -57,36 +94,117 @@ DEVICES = ["auto", "cuda", "mps", "cpu"]
 LIMIT = between(int, 2)
 
 
+# ---- The shared flags
+
+
 def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
-    """The flags of 0.1.0. Copies of its scripts call this alone, and get that release's values."""
+    """The flags that every release has. Copies of 0.1.0's scripts call this without archs."""
     parser = Parser(doc)
-    add, whole = parser.add, between(int, 1)
-    names = "demo, cifar10, cifar100, svhn, mnist, usps, mnist-m, fashion-mnist, digits"
-    own = "a folder of images, or an .npz of images or a table"
-    add("--dataset", "demo", f"{names}, imagenet100, domainnet, domainnet-<domain>, {own}")
-    add("--data-dir", "datasets", "where data sets are downloaded and cached")
-    add("--limit", None, "keep a sample of this many training images (default: all)", type=LIMIT)
-    add("--image-size", None, "the side to which images are resized", type=between(int, 8, 4096))
-    add("--arch", None, "the backbone, with its head", choices=archs)
-    add("--width", None, "units in a layer of --arch mlp; also widens pooled", type=whole)
-    add("--depth", None, "layers of --arch mlp", type=whole)
-    add("--output-bn", False, "end the head with a BatchNorm", action="store_true")
-    add("--epochs", None, "0 evaluates the network without training", type=between(int, 0))
-    add("--batch-size", None, "samples a step, over all processes", type=between(int, 2))
-    add("--lr", None, "the learning rate, before cosine decay", type=POSITIVE)
+    add = parser.add
+    parser.group("the method")  # first in --help; the script fills it
+
+    parser.group("data")
+    add(
+        "--dataset",
+        "demo",
+        "a folder of images, an .npz file of images or of a table, or one of: demo, cifar10,"
+        " cifar100, svhn, mnist, usps, mnist-m, fashion-mnist, digits, imagenet100, domainnet,"
+        " domainnet-<domain>",
+    )
+    add("--data-dir", "datasets", "the folder in which data sets are downloaded and cached")
+    add("--limit", None, "train on a random sample of this size (default: all)", type=LIMIT)
+    add("--image-size", None, "resize images to this side, in pixels", type=between(int, 8, 4096))
+
+    parser.group("network")
+    add("--arch", None, "the backbone; each brings its own head", choices=archs)
+    add("--width", None, "the width of --arch pooled and --arch mlp", type=between(int, 1))
+    add("--depth", None, "the number of layers in --arch mlp", type=between(int, 1))
+    add(
+        "--output-bn",
+        False,
+        "end the head with a BatchNorm, like HaoChen et al.",
+        action="store_true",
+    )
+
+    parser.group("training")
+    add("--epochs", None, "passes over the data; 0 only evaluates", type=between(int, 0))
+    add("--batch-size", None, "samples in a step, over all processes", type=between(int, 2))
+    add("--lr", None, "the learning rate, before its cosine decay", type=POSITIVE)
     add("--weight-decay", None, "SGD's weight decay", type=NOT_NEGATIVE)
-    add("--warmup", None, "fraction of the run spent raising --lr; the paper has 0", type=FRACTION)
-    add("--clip", None, "largest gradient norm; 0, as in the paper, is no limit", type=NOT_NEGATIVE)
-    add("--flip", None, "mirror half of the views; off for digits", action=BooleanOptionalAction)
+    add("--warmup", None, "the share of the run in which --lr rises from 0", type=FRACTION)
+    add("--clip", None, "the largest norm of a gradient; 0 is no limit", type=NOT_NEGATIVE)
     add("--seed", 0, "seeds the weights, batches, views and noise", type=between(int, 0, 2**32 - 1))
-    add("--out", None, "the run's folder (default: under runs/, named after its settings)")
-    add("--device", "auto", "auto takes the first that is present", choices=DEVICES)
-    automatic = "auto is bf16 where the hardware has it, fp16 on older GPUs, and fp32 elsewhere"
-    add("--precision", "auto", automatic, choices=["auto", "fp32", "bf16", "fp16"])
-    add("--compile", False, "torch.compile, which takes a while to start", action="store_true")
-    if archs is None:
+
+    parser.group("views")
+    add("--flip", None, "mirror half of the views; off for digits", action=BooleanOptionalAction)
+
+    parser.group("files and hardware")
+    add("--out", None, "the run's folder (default: under runs/, named after the settings)")
+    add("--device", "auto", "auto takes the first of the others that works", choices=DEVICES)
+    add(
+        "--precision",
+        "auto",
+        "auto is bf16 where the hardware has it, fp16 on older GPUs, and fp32 elsewhere",
+        choices=["auto", "fp32", "bf16", "fp16"],
+    )
+    add("--compile", False, "use torch.compile, which takes a while to start", action="store_true")
+
+    if archs is None:  # 0.1.0's defaults
         parser.set_defaults(width=256, depth=12, lr=0.1, weight_decay=5e-4, warmup=0.1, clip=1.0)
+    parser.group("the method")
     return parser
+
+
+def training(
+    doc: str | None, archs: Collection[str], views: Collection[str], recipes: Collection[str]
+) -> Parser:
+    """All flags that the four scripts share.
+
+    A run that is older than a flag is continued with that flag's default. So the default of a new
+    flag must do what the code did before the flag existed.
+    """
+    parser = shared(doc, archs)
+    add = parser.add
+
+    parser.group("network")
+    add(
+        "--init",
+        None,
+        "start from the weights of a run, or of torchvision's ResNet-50 (default: random weights)",
+        type=os.path.normpath,
+    )
+
+    parser.group("training")
+    add(
+        "--recipe",
+        "paper",
+        "the defaults of the other flags. paper is the paper's settings, plus a warm-up and a clip."
+        " fast is ours, for a laptop",
+        choices=recipes,
+    )
+    add(
+        "--optimizer",
+        None,
+        "the paper uses sgd, and --recipe fast uses muon",
+        choices=["sgd", "muon"],
+    )
+
+    parser.group("views")
+    add("--views", None, "how a sample becomes a positive pair", choices=views)
+    add("--view-scale", None, "a view's side, divided by --image-size", type=between(float, 0.1, 1))
+    add("--blur", None, "blur half of the views of images", action=BooleanOptionalAction)
+    add("--alpha", None, "DACL: a mix keeps at least this share of the sample", type=FRACTION)
+    add("--rho", None, "DACL: the share of values that the binary mix swaps", type=FRACTION)
+    add("--sigma", None, "the standard deviation of --views gaussian", type=NOT_NEGATIVE)
+
+    parser.group("files and hardware")
+    add("--overwrite", False, "delete the run in --out, and train again", action="store_true")
+
+    parser.group("the method")
+    return parser
+
+
+# ---- From the flags that were given to the settings of a run
 
 
 def resolve(script: str, parser: Parser, given: Namespace, recipe: dict[str, Any]) -> Namespace:
@@ -94,80 +212,133 @@ def resolve(script: str, parser: Parser, given: Namespace, recipe: dict[str, Any
     flags = {key: value for key, value in vars(given).items() if value is not None}
     defaults = {key: parser.get_default(key) for key in vars(given)}
     defaults |= {key: value for key, value in recipe.items() if defaults.get(key) is None}
-    args = Namespace(**defaults | flags | {"defaults": defaults})
+    args = Namespace(**{"defaults": defaults} | defaults | flags)
     args.script, args.batch_size_given = script, given.batch_size is not None
-    if args.loss == "infonce" and args.tau >= 1:
-        raise Mistake("--tau must be below 1 with --loss infonce, whose margin is log 1/(1 - tau)")
-    crops = getattr(args, "views", "").startswith("simsiam")
-    if crops and recipe.get("arch") == "mlp":
-        raise Mistake(f"--views {args.views} needs images: use --views dacl, dacl+ or gaussian")
-    if crops and args.arch == "mlp" and getattr(args, "view_scale", 1) < 1:
-        raise Mistake("--arch mlp takes images of one size only: add --view-scale 1")
-    changed = [key for key, value in sorted(settings(args).items()) if value != defaults.get(key)]
+    check_combinations(args, is_table=recipe.get("arch") == "mlp")
+
+    changed = [key for key in sorted(settings(args)) if getattr(args, key) != defaults.get(key)]
     for key, cause in idle(args).items():
         if key in changed:
             warn(f"--{key.replace('_', '-')} has no effect with --{cause} {getattr(args, cause)}")
 
-    names = getattr(args, "domains", None) or [args.dataset]
-    parts = [script.removeprefix("train_"), "+".join(map(label, names))]
-    for key in [key for key in changed if key not in ("script", "dataset", "domains")]:
-        value = getattr(args, key)
-        parts.append(f"{key}={label(value) if isinstance(value, str) else value}")
-    if len(name := "-".join(parts)) > 200:  # file systems stop at 255
-        name = f"{name[:190]}-{digest(name)}"
-    args.out = os.path.expanduser(args.out or f"runs/{name}")
+    args.out = os.path.expanduser(args.out or f"runs/{run_name(args, changed)}")
     if os.path.isfile(args.out):
         raise Mistake(f"--out {args.out} is a file; name a folder")
+    if init := ours(args, "init"):
+        out = Path(args.out).resolve()
+        if Path(init).expanduser().resolve() in (out, out / "checkpoint.pt"):
+            raise Mistake("a run in --out would delete the weights of --init; use another --out")
     return args
 
 
 def settle(script: str, parser: Parser, args: Namespace, recipe: dict[str, Any]) -> Namespace:
-    """resolve, in place. Kept for copies of 0.1.0's scripts."""
+    """Like resolve, but it changes args. Only copies of 0.1.0's scripts call this."""
+    args._theirs = [name for name in NEW_IN_0_2_0 if name in args]
+    recipe = {key: value for key, value in recipe.items() if key not in args._theirs}
     vars(args).update(vars(resolve(script, parser, args, recipe)))
     return args
 
 
-def idle(args: Namespace) -> dict[str, str]:
-    """The flags that this run does not read, each with the flag that is the cause.
+def theirs(args: Namespace) -> list[str]:
+    """The names of ours that this copy of a script uses for flags of its own."""
+    script = getattr(args, "script", None)
+    lacking = [name for name, scripts in SCRIPTS_WITHOUT.items() if script in scripts]
+    return [*getattr(args, "_theirs", []), *lacking]
 
-    A loss, view or backbone of your own is not listed here, so it counts as reading them all.
+
+def ours(args: Namespace, name: str) -> Any:
+    """The value of one of our flags, or None if the running script does not have that flag."""
+    return None if name in theirs(args) else getattr(args, name, None)
+
+
+def check_combinations(args: Namespace, is_table: bool) -> None:
+    if args.loss == "infonce" and args.tau >= 1:
+        raise Mistake("--tau must be below 1 with --loss infonce, whose margin is log 1/(1 - tau)")
+    crops = ours(args, "views") in ("simsiam", "simsiam+dacl")
+    if crops and is_table:
+        raise Mistake(f"--views {args.views} needs images: use --views dacl, dacl+ or gaussian")
+    if crops and args.arch == "mlp" and (ours(args, "view_scale") or 1) < 1:
+        raise Mistake("--arch mlp takes images of one size only: add --view-scale 1")
+
+
+def idle(args: Namespace) -> dict[str, str]:
+    """The flags that have no effect in this run, each with the flag that is the cause.
+
+    With --loss spectral, for example, the result has "temperature": "loss". A loss, view or
+    backbone of your own is not listed here, so it counts as using every flag.
     """
-    unread = {
-        ("loss", "spectral"): "temperature",
-        ("loss", "infonce"): "mu",
-        ("loss", "ce focal gce"): "mu temperature tau output_bn ssl_weight sup_weight head",
-        ("arch", "small preact18 resnet50"): "width depth",
-        ("arch", "pooled"): "depth",
-        ("optimizer", "muon"): "weight_decay",
-        ("views", "gaussian dacl dacl+ binary"): "flip blur view_scale",
-        ("views", "simsiam gaussian binary"): "alpha",
-        ("views", "simsiam simsiam+dacl gaussian dacl"): "rho",
-        ("views", "simsiam simsiam+dacl dacl dacl+ binary"): "sigma",
-    }
-    causes = [(flag, names) for flag, names in unread if getattr(args, flag, "") in names.split()]
-    return {key: cause[0] for cause in causes for key in unread[cause].split()}
+    unused = [  # (this flag, at any of these values, leaves these flags unused)
+        ("loss", "spectral", "temperature"),
+        ("loss", "infonce", "mu"),
+        ("loss", "ce focal gce", "mu temperature tau output_bn ssl_weight sup_weight head"),
+        ("arch", "small preact18 resnet50", "width depth"),
+        ("arch", "pooled", "depth"),
+        ("optimizer", "muon", "weight_decay"),
+        ("views", "gaussian dacl dacl+ binary", "flip blur view_scale"),
+        ("views", "simsiam gaussian binary", "alpha"),
+        ("views", "simsiam simsiam+dacl gaussian dacl", "rho"),
+        ("views", "simsiam simsiam+dacl dacl dacl+ binary", "sigma"),
+    ]
+    found: dict[str, str] = {}
+    for cause, values, names in unused:
+        if ours(args, cause) in values.split():
+            found |= {name: cause for name in names.split() if name not in theirs(args)}
+    return found
 
 
 def begun(args: Namespace) -> bool:
     """Whether --out holds a run that is to be continued."""
-    out = getattr(args, "out", None)
-    return bool(out and Path(out, "checkpoint.pt").exists() and not getattr(args, "overwrite", 0))
+    out = ours(args, "out")
+    return bool(out and Path(out, "checkpoint.pt").exists() and not ours(args, "overwrite"))
 
 
 def stored(args: Namespace) -> dict[str, Any]:
-    return {key: value for key, value in vars(args).items() if key != "defaults"}
+    """The flags as a checkpoint and result.json hold them."""
+    hidden = {"defaults", "_theirs"}.difference(theirs(args))
+    return {key: plain(value) for key, value in vars(args).items() if key not in hidden}
 
 
 def settings(args: Namespace) -> dict[str, Any]:
-    return {key: value for key, value in vars(args).items() if key not in FREE}
+    """The flags that must stay the same when a run is continued."""
+    free = set(FREE).difference(theirs(args))
+    return {key: value for key, value in stored(args).items() if key not in free}
+
+
+def plain(value: Any) -> Any:
+    """A value that can be stored without pickling. A Path, for example, becomes text."""
+    if type(value) in (list, tuple):
+        return type(value)(plain(part) for part in value)
+    if type(value) is dict:
+        return {plain(key): plain(part) for key, part in value.items()}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return getattr(value, "__qualname__", str(value))  # str of a function differs in each process
+
+
+# ---- A run's default name
+
+
+def run_name(args: Namespace, changed: list[str]) -> str:
+    """The script, the data, and each setting that differs from its default: ssl-cifar10-tau=0.1."""
+    names = ours(args, "domains") or [args.dataset]
+    parts = [args.script.removeprefix("train_"), "+".join(map(label, names))]
+    named = {"script", "dataset", "domains"}.difference(theirs(args))
+    for key in changed:
+        if key not in named:
+            value = plain(getattr(args, key))
+            is_text = isinstance(value, str) or value != getattr(args, key)
+            parts.append(f"{key}={label(str(value)) if is_text else value}")
+    name = "-".join(parts)
+    return f"{name[:190]}-{digest(name)}" if len(name) > 200 else name  # file systems stop at 255
 
 
 def label(name: str) -> str:
-    """A name as it is. A path as its stem, with a digest that tells it from its namesakes."""
+    """Text that is safe in a folder's name. A path becomes its stem and a digest of all of it."""
     if re.fullmatch(r"[a-z0-9+-]+", name):
         return name
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', Path(name).stem)[:40]}.{digest(name)}"
 
 
 def digest(text: str) -> str:
+    """Eight characters that change when the text does."""
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:8]

@@ -13,7 +13,7 @@ from plumbing.errors import Mistake, some, warn
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 SUFFIXES |= {".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".tga", ".pcx", ".qoi"}
-SUFFIXES |= {".heic", ".heif", ".jxl"}  # to be named as skipped
+SUFFIXES |= {".heic", ".heif", ".jxl"}  # we cannot read these, and say so
 LITTER = re.compile(r"\.|__MACOSX$|@eaDir$|@__thumb$|[@#$](recycle|(recently-)?snapshot)", re.I)
 UNLABELLED = re.compile(r"(^|/)unlabell?ed/.*", re.I)
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
@@ -31,7 +31,7 @@ def subfolders(folder: Path) -> list[str]:
 
 
 def pictures(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
-    """The image files at any depth, relative to the folder. Links are followed, but not round."""
+    """The image files at any depth, relative to the folder. It follows links, except loops."""
     if (real := folder.resolve()) in above:
         return []
     names = []
@@ -45,7 +45,7 @@ def pictures(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
 
 
 def by_class(root: Path, split: str, classes: list[str] | None = None) -> Listing:
-    """The images of root/split, labelled by their folders (all, or the given ones) if any."""
+    """The images in root/split, labelled by their subfolders. classes can choose among those."""
     folder = root / split
     if classes is None:
         classes, names = subfolders(folder), pictures(folder)
@@ -65,7 +65,7 @@ def by_class(root: Path, split: str, classes: list[str] | None = None) -> Listin
         for name in sorted(set(classes) - {name.partition("/")[0] for name in names}):
             warn(f"{folder / name} has no images, so it is no class there")
         labels = ["" if UNLABELLED.search(name) else name.partition("/")[0] for name in names]
-        # macOS and other systems spell an accent differently.
+        # macOS encodes accented letters differently from other systems.
         y = np.array([unicodedata.normalize("NFC", label) for label in labels])
     elif others:
         warn(f"{folder} counts as unlabelled: {loose} of {len(names)} images are in no class")
@@ -73,7 +73,7 @@ def by_class(root: Path, split: str, classes: list[str] | None = None) -> Listin
 
 
 def unwrap(names: list[str], folder: str = "") -> str:
-    """The folder, or the one further down in which its images first part into splits or classes."""
+    """Skip folders that only wrap the data: for archive/pets/cat/1.jpg, return archive/pets/."""
     inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
     paths = [UNLABELLED.sub(r"\1", name).split("/")[:-1] for name in inside]
     common = os.path.commonprefix([path for path in paths if path])
@@ -82,39 +82,67 @@ def unwrap(names: list[str], folder: str = "") -> str:
 
 
 def layout(root: Path) -> tuple[Listing, Listing, list[str]]:
-    """A user's folder: given splits, class folders, or images alone."""
-    names = pictures(root)
-    top = unwrap(names)
+    """The training files, test files and classes of a user's folder. docs/data.md has the rules."""
+    files = pictures(root)
+    top = unwrap(files)  # this and the other folders below are relative to root
+    train_folder, test_folders = split_folders(root, top)
+    inner = unwrap(files, train_folder)  # as in train/images/cat/
+    train = by_class(root, inner)
+    if len(train) == 0:
+        raise Mistake(f"--dataset: no images in {root / train_folder}")
+    classes = set() if train.y is None else set(train.y) - {""}
+
+    usable = {}
+    for folder in test_folders:
+        listing = by_class(root, folder if inner == train_folder else unwrap(files, folder))
+        if is_test_split(listing, folder.removeprefix(top), classes):
+            usable[folder] = listing
+    # Prefer a folder with labels, so a labelled val/ wins over an unlabelled test/.
+    test_folder = min(usable, key=lambda folder: usable[folder].y is None, default=inner)
+    if test_folders and not usable and len(classes) > 1:
+        warn(
+            f"{root / test_folders[0]} has no class folders,"
+            f" so we hold out a tenth of {root / train_folder}"
+        )
+
+    # Of the remaining files, those under unlabelled/ join the training. The others get a warning.
+    handled = (inner, test_folder, *([] if usable else test_folders))
+    remaining = {file for file in files if not file.startswith(handled)}
+    outside_tests = [file for file in remaining if not file.startswith(tuple(test_folders))]
+    unlabelled = sorted(filter(UNLABELLED.search, outside_tests))
+    unused = {
+        file.removeprefix(train_folder).removeprefix(top).split("/")[0]
+        for file in remaining.difference(unlabelled)
+    }
+    if unused:
+        verb = "is" if len(unused) == 1 else "are"
+        warn(f"{root}: {some(sorted(unused))} {verb} not used; we read train/, and test/ or val/")
+
+    y = None if train.y is None else np.array([*train.y, *[""] * len(unlabelled)])
+    train = Listing(np.array([*train.ids, *unlabelled]), y)
+    return number_classes(str(root), train, usable.get(test_folder))
+
+
+def split_folders(root: Path, top: str) -> tuple[str, list[str]]:
+    """The folder of the training files, and the folders that may hold test files."""
     found = subfolders(root / top)
     trains = [f"{top}{name}/" for name in found if name.lower() in TRAIN]
     tests = [f"{top}{name}/" for word in TEST for name in found if name.lower() == word]
     # Beside bus/ and car/, a train/ that holds only images is a class.
-    split = trains[0] if trains and (tests or subfolders(root / trains[0])) else top
-    inner, tests = unwrap(names, split), [] if split == top else tests
-    train = by_class(root, inner)
-    if len(train) == 0:
-        raise Mistake(f"--dataset: no images in {root / split}")
-    classes = set() if train.y is None else set(train.y) - {""}
-    others = {}
-    for name in tests:
-        other = by_class(root, name if inner == split else unwrap(names, name))
-        labels = set() if other.y is None else set(other.y)
-        # A test/ of images alone is there to be embedded, but these only lack their classes.
-        classless = len(labels) == 1 or (not labels and name[len(top) :].lower().startswith("val"))
-        if len(other) > 0 and not (classless and len(classes) > 1 and not labels & classes):
-            others[name] = other
-    # A labelled val/ goes before an unlabelled test/.
-    best = min(others, key=lambda name: others[name].y is None, default=inner)
-    if tests and not others and len(classes) > 1:
-        warn(f"{root / tests[0]} has no class folders, so we hold out a tenth of {root / split}")
-    rest = {n for n in names if not n.startswith((inner, best, *([] if others else tests)))}
-    pool = sorted(n for n in rest if UNLABELLED.search(n) and not n.startswith(tuple(tests)))
-    unused = {n.removeprefix(split).removeprefix(top).split("/")[0] for n in rest.difference(pool)}
-    if unused:
-        verb = "is" if len(unused) == 1 else "are"
-        warn(f"{root}: {some(sorted(unused))} {verb} not used; we read train/, and test/ or val/")
-    y = None if train.y is None else np.array([*train.y, *[""] * len(pool)])
-    return number_classes(str(root), Listing(np.array([*train.ids, *pool]), y), others.get(best))
+    if trains and (tests or subfolders(root / trains[0])):
+        return trains[0], tests
+    return top, []
+
+
+def is_test_split(listing: Listing, name: str, classes: set[str]) -> bool:
+    """Whether a folder such as test/ or val/ can serve as the test split.
+
+    A test/ of loose images can: it is there to get features or predictions. A val/ of loose images
+    cannot, nor can a folder with one subfolder that is no class. Their labels are kept elsewhere.
+    """
+    labels = set() if listing.y is None else set(listing.y)
+    lacks_labels = len(labels) == 1 or (not labels and name.lower().startswith("val"))
+    return len(listing) > 0 and not (lacks_labels and len(classes) > 1 and not labels & classes)
 
 
 def keep_out(folder: Path, outputs: dict[str, str | None]) -> None:

@@ -1,19 +1,20 @@
-"""Image files as arrays of bytes: decoded once, on all cores, and then cached."""
+"""Image files as arrays of bytes: decoded once, in parallel, and then cached."""
 
 import contextlib
 import hashlib
 import os
 import re
+import sys
 import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from torch.utils.data import DataLoader
 
-from plumbing.dataset import Dataset, Listing, check_size, sample
-from plumbing.devices import cores
+from plumbing.dataset import Dataset, Listing, check_size, number_classes, sample
 from plumbing.errors import Mistake, some, warn
 from plumbing.files import atomic, locked
 from plumbing.flags import digest
@@ -22,6 +23,7 @@ from plumbing.progress import live
 # Not all of Pillow's formats: for some it would start another program.
 KINDS = "JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000", "QOI", "PCX", "TGA"
 FORMATS = tuple(kind for kind in KINDS if kind in Image.registered_extensions().values())
+UNSUPPORTED = {".heic": "HEIC", ".heif": "HEIF", ".jxl": "JPEG XL"}
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's history can be long
 
 
@@ -34,10 +36,11 @@ def square(image: Image.Image, size: int) -> np.ndarray:
 def decode(path: str, size: int) -> np.ndarray:
     """The picture that a viewer shows: upright, in RGB, over white."""
     image: Image.Image
-    with Image.open(path, formats=FORMATS) as image:
+    # Given a path, Pillow maps the file into memory, which scrambles a TIFF that is stored turned.
+    with open(path, "rb") as file, Image.open(file, formats=FORMATS) as image:
         image.draft(None, (8 * size, 8 * size))  # a large JPEG is decoded at a fraction of its size
         image.load()
-        with contextlib.suppress(Exception):  # it turns the image, and then may trip on other tags
+        with contextlib.suppress(Exception):  # this can fail on odd tags, after turning the image
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
             grey, tiff = np.asarray(image), getattr(image, "tag_v2", {})
@@ -64,11 +67,27 @@ def decode_each(paths: list[str], size: int) -> list[np.ndarray | str]:
             with warnings.catch_warnings(action="ignore"):  # Pillow's, on odd metadata
                 results.append(decode(path, size))
         except UnidentifiedImageError:
-            results.append(f"damaged, or an unsupported kind of {Path(path).suffix.lower()} file")
+            suffix = Path(path).suffix.lower()
+            if suffix in UNSUPPORTED:
+                results.append(f"{UNSUPPORTED[suffix]} is unsupported; convert these files to JPEG")
+            else:
+                results.append(f"damaged, or an unsupported kind of {suffix} file")
         except Exception as error:  # Pillow's decoders raise many kinds
             reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            results.append(re.sub(r" \(.*?\)", "", reason))  # without what differs by file
+            results.append(re.sub(r" \(.*?\)", "", reason))  # so that equal reasons share a line
     return results
+
+
+def count_workers(files: int) -> int:
+    """The number of decoding processes. With 0, this process decodes.
+
+    torch's number of threads follows OMP_NUM_THREADS, so a user can lower it in a container.
+    Threads in place of processes were too slow on small files, where Python's own code dominates.
+    """
+    # On macOS and Windows a worker takes seconds to start, so it must have more to do.
+    files_each = 32 if sys.platform == "linux" else 4096
+    workers = min(torch.get_num_threads(), 8, files // files_each)
+    return workers if workers > 1 else 0
 
 
 def decode_all(paths: list[str], size: int) -> dict[str, np.ndarray]:
@@ -77,7 +96,7 @@ def decode_all(paths: list[str], size: int) -> dict[str, np.ndarray]:
         paths,  # type: ignore[arg-type,var-annotated]
         batch_size=16,
         collate_fn=partial(decode_each, size=size),
-        num_workers=min(cores(), len(paths) // 32),
+        num_workers=count_workers(len(paths)),
     )
     x = np.empty((len(paths), 3, size, size), dtype=np.uint8)
     bad: dict[int, str] = {}
@@ -98,7 +117,7 @@ def decode_all(paths: list[str], size: int) -> dict[str, np.ndarray]:
 
 def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
     """decode_all, from the cache if that is sound and was made from these very files."""
-    state = hashlib.sha256(b"2")  # count this up when decode() gives other pixels
+    state = hashlib.sha256(b"3")  # count this up when decode() gives other pixels
     for path in paths:
         state.update(ascii(path).encode())
         with contextlib.suppress(OSError):  # a missing file is named when it fails to decode
@@ -106,7 +125,7 @@ def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
             state.update(f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}".encode())
 
     def stored() -> dict[str, np.ndarray] | None:
-        # Missing or damaged, in whichever way: it is rebuilt. So too if a failed file now reads.
+        # The cache is rebuilt if it is missing or damaged, or if a skipped file can now be read.
         with contextlib.suppress(Exception), open(cache, "rb") as file, np.load(file) as old:
             again = (decode_each([paths[i]], size)[0] for i in old["bad"])
             if old["state"] == state.hexdigest() and all(isinstance(r, str) for r in again):
@@ -118,7 +137,9 @@ def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
     try:
         with locked(Path(f"{cache}.lock")):  # one process decodes, and the others find its cache
             if not (arrays := stored()):
-                print(f"decoding {len(paths):,} images, once", flush=True)
+                print(
+                    f"decoding {len(paths):,} images; later runs read them from a cache", flush=True
+                )
                 arrays = decode_all(paths, size)
                 with atomic(cache) as out:
                     np.savez(out, state=state.hexdigest(), **arrays)  # type: ignore[arg-type]
@@ -151,9 +172,24 @@ def read(
         warn(f"skipped {some(files, 5)}: {reason}")
     good = np.ones(len(names), dtype=bool)
     good[arrays["bad"]] = False
-    train, test = train[good[: len(train)]], test[good[len(train) :]]
+    listed, train, test = train, train[good[: len(train)]], test[good[len(train) :]]
     if train.unlabelled.all():
-        raise Mistake(f"no training image in {root} could be decoded")
+        raise Mistake(f"{source}: no {'training ' if len(test) else ''}image could be decoded")
     x_train, x_test = np.split(arrays["x"], [len(train)])
+
+    lost = set() if listed.y is None or train.y is None else set(listed.y) - set(train.y) - {-1}
+    if lost:
+        empty = some([classes[number] for number in sorted(lost)])
+        warn(f"{source}: left out the classes of which no training image could be read: {empty}")
+        decoded = test.ids
+        train, test, classes = number_classes(source, named(train, classes), named(test, classes))
+        x_test = x_test[np.isin(decoded, test.ids)]
     skipped = [names[i] for i in arrays["bad"]]
     return train.dataset(x_train, test.filled(x_test), classes=classes, skipped=skipped)
+
+
+def named(listing: Listing, classes: list[str]) -> Listing:
+    """The listing with class names in place of class numbers. -1 becomes the blank label."""
+    if listing.y is None:
+        return listing
+    return Listing(listing.ids, np.array([*classes, ""])[listing.y])

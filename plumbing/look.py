@@ -1,43 +1,147 @@
-"""One look at a data set, whatever its source, for what would make an accuracy mean nothing."""
+"""A look at the user's data before training: is it there, what does it hold, and is it sound?"""
 
+import os
 import re
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Collection, Iterator
+from pathlib import Path
 
 import numpy as np
 
 from plumbing.dataset import Dataset
-from plumbing.errors import some
+from plumbing.errors import Mistake, one_line, say, some, warn
 
+# Matches the names that people give to the folders of splits.
 SPLIT = re.compile(r"(?<![a-z])(train|test|e?val(?=id|set|data|[^a-z]|$)|dev(?![a-z])|holdout)")
 
 
-def at_samples(dataset: Dataset) -> Iterator[str]:
-    """A sentence for each thing that looks wrong, with its likely cause."""
-    training = [split.x.numpy() for split in (dataset.train, dataset.unlabelled) if split]
-    test = dataset.test.x.numpy()
-    parts = [x for x in [*training, test] if len(x) > 0]
-    if test.ndim == 2:  # many values a whole range outside, or in a dense column one ten outside
-        many = [((x < -0.99) | (x > 1.99)).mean(axis=0) > 0.25 for x in parts]
-        one = [((x < -10) | (x > 11)).any(axis=0) & ((x == 0).mean(axis=0) < 0.5) for x in parts]
-        if columns := some(np.flatnonzero(np.any(many + one, axis=0)).tolist()):
-            yield f"values far outside the training range in columns {columns}; in other units?"
-    else:
-        flat = np.concatenate([x[np.ptp(x, axis=(2, 3)).max(axis=1) <= 8, 0, 0, 0] for x in parts])
-        if len(flat) > 0.02 * (total := sum(map(len, parts))):
-            dim = "16-bit or float values that use little of their range? Stretch them to 0 to 255"
-            why = "white on a transparent ground? Use a dark one" if flat.mean() > 200 else dim
-            yield f"{len(flat):,} of {total:,} images are blank, or nearly. Are they {why}"
-            return  # blank images would pass for copies of one another
+def for_path(name: str, known: Collection[str]) -> str:
+    """The absolute path of a folder or an .npz. Any other file is refused, with advice."""
+    path = Path(os.path.expanduser(name))
+    suffix = path.suffix.lower()
+    if name and (path.is_dir() or (path.is_file() and suffix == ".npz")):
+        return str(path.resolve())
+    if suffix in (".csv", ".tsv"):
+        delimiter = "," if suffix == ".csv" else "\t"
+        raise Mistake(
+            f"--dataset takes a table as an .npz. For a header line and labels in the last column:"
+            f" t = np.loadtxt({name!r}, str, delimiter={delimiter!r}, skiprows=1, quotechar='\"',"
+            " comments=None, encoding='utf-8');"
+            " np.savez('table.npz', x_train=t[:, :-1].astype(float), y_train=t[:, -1])"
+        )
+    if suffix == ".npy":
+        raise Mistake(
+            "--dataset takes arrays as an .npz, with any labels as y_train:"
+            f" np.savez('data.npz', x_train=np.load({name!r}))"
+        )
+    if suffix in (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar"):
+        raise Mistake(f"{name} is an archive: unpack it, and give --dataset the folder")
+    raise Mistake(
+        f"data set {name!r} is not a folder, an .npz file, or one of these: {', '.join(known)}"
+    )
 
+
+def report(dataset: Dataset, name: str, title: str = "") -> None:
+    """Print a line on what the data set holds, and a warning for each thing that looks wrong."""
+    say(one_line(title + describe(dataset)))
+    for doubt in *at_classes(dataset), *at_samples(dataset):
+        warn(f"{name}: {doubt}")
+
+
+def report_noise(dataset: Dataset, args: Namespace, rate: float, is_users: bool) -> None:
+    """Say what train_noisy.py has done to the labels, where that may come as a surprise."""
+    if is_users:  # these labels may be noisy already
+        if args.noise > 0:
+            warn(f"we change {rate:.0%} of your training labels; --noise 0 leaves them alone")
+        say("if your test labels have errors too, every accuracy below understates the truth")
+    if args.noise_type == "pair" and args.noise > 0:  # folders sort by name, so 10 follows 1
+        pairs = zip(dataset.classes, dataset.classes[1:] + dataset.classes[:1], strict=True)
+        say(one_line("pair noise moves " + some([f"{a} -> {b}" for a, b in pairs], 20)))
+
+
+def describe(dataset: Dataset) -> str:
+    """The classes with their numbers of training samples, and how many samples have no label."""
+    classes, unlabelled = dataset.classes, len(dataset.unlabelled or ())
+    if dataset.train.y is None:
+        return f"no training labels: {len(dataset.train) + unlabelled:,} unlabelled"
+    counts = dataset.train.y.bincount(minlength=len(classes)).tolist()
+    if len(classes) <= 12:
+        sizes = ", ".join(f"{name} ({n:,})" for name, n in zip(classes, counts, strict=True))
+    else:
+        each = " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+        sizes = f"{classes[0]} to {classes[-1]}, with {each} each"
+    rest = f"; {unlabelled:,} unlabelled" if unlabelled else ""
+    return f"{len(classes):,} classes: {sizes}{rest}"
+
+
+def at_samples(dataset: Dataset) -> Iterator[str]:
+    """A sentence for each thing in the samples that looks wrong, with its likely cause."""
+    if len(dataset.shape) == 1:
+        if columns := some(columns_out_of_range(dataset)):
+            yield (
+                f"values far outside the training range in columns {columns}."
+                " Are they in other units?"
+            )
+    elif doubt := blank_images(dataset):
+        yield doubt
+        return  # blank images would pass for copies of one another
+    if copies := copies_in_test(dataset):
+        total = len(dataset.test)
+        yield f"{copies:,} of {total:,} test samples are also in training; remove the copies"
+
+
+def samples_by_split(dataset: Dataset) -> list[np.ndarray]:
+    return [split.x.numpy() for split in (dataset.train, dataset.unlabelled, dataset.test) if split]
+
+
+def columns_out_of_range(dataset: Dataset) -> list[int]:
+    """The columns whose scaled values lie far outside 0 to 1."""
+    suspect = np.zeros(dataset.shape, dtype=bool)
+    for x in samples_by_split(dataset):
+        many_outside = ((x < -0.99) | (x > 1.99)).mean(axis=0) > 0.25
+        one_far_outside = ((x < -10) | (x > 11)).any(axis=0)
+        is_dense = (x == 0).mean(axis=0) < 0.5  # in a sparse column, one large value is normal
+        suspect |= many_outside | (one_far_outside & is_dense)
+    return np.flatnonzero(suspect).tolist()
+
+
+def blank_images(dataset: Dataset) -> str:
+    """A sentence on the blank images if they are over 2% of all, or else ""."""
+    if len(dataset.shape) == 1:
+        return ""
+    shades, total = [], 0
+    for x in samples_by_split(dataset):
+        is_blank = np.ptp(x, axis=(2, 3)).max(axis=1) <= 8  # no channel varies by more, of 255
+        shades += x[is_blank, 0, 0, 0].tolist()
+        total += len(x)
+    if len(shades) <= 0.02 * total:
+        return ""
+    if np.mean(shades) > 200:
+        cause = "white on a transparent ground? Use a dark one"
+    else:
+        cause = "16-bit or float values that use little of their range? Stretch them to 0 to 255"
+    return f"{len(shades):,} of {total:,} images are blank, or nearly. Are they {cause}"
+
+
+def copies_in_test(dataset: Dataset) -> int:
+    """How many test samples are also training samples, or 0 if chance or 1% explains them."""
+    test = dataset.test.x.numpy()
+    if len(test) == 0:
+        return 0
+    training = [split.x.numpy() for split in (dataset.train, dataset.unlabelled) if split]
     seen = {hash(sample.tobytes()) for x in training for sample in x}
     copies = sum(hash(sample.tobytes()) in seen for sample in test)
-    # Rows of a few discrete values recur by chance, but then so do rows with shuffled columns.
-    shuffled = np.random.default_rng(0).permuted(test, axis=0) if test.ndim == 2 else test[:0]
-    if copies > 0.01 * len(test) + 2 * sum(hash(row.tobytes()) in seen for row in shuffled):
-        yield f"{copies:,} of {len(test):,} test samples are also in training; remove the copies"
+
+    # Rows of a few discrete values recur by chance. Shuffling each column shows how often.
+    by_chance = 0
+    if test.ndim == 2:
+        shuffled = np.random.default_rng(0).permuted(test, axis=0)
+        by_chance = sum(hash(row.tobytes()) in seen for row in shuffled)
+    return copies if copies > 0.01 * len(test) + 2 * by_chance else 0
 
 
 def at_classes(dataset: Dataset) -> Iterator[str]:
+    """A sentence for each sign that the labels are not classes."""
     classes = dataset.classes
     words = [match[0] for name in classes if (match := SPLIT.search(name.lower()))]
     if len(set(words)) > 1 and 2 * len(words) >= len(classes):
@@ -45,7 +149,7 @@ def at_classes(dataset: Dataset) -> Iterator[str]:
     if dataset.train.y is not None and len(classes) > 20:
         labels = [split.y for split in (dataset.train, dataset.test) if split.y is not None]
         once = (np.bincount(np.concatenate(labels)) == 1).sum()
-        numbers = re.fullmatch(r"[-+.\d]+", "".join(classes))
-        if once > (0.05 if numbers else 0.5) * len(classes):
+        are_numbers = re.fullmatch(r"[-+.\d]+", "".join(classes))
+        if once > (0.05 if are_numbers else 0.5) * len(classes):
             doubt = "they may not be classes, but ids or measurements; group them or leave them out"
             yield f"{once:,} of {len(classes):,} labels occur only once, so {doubt}"

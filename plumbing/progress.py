@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Any
 
-from plumbing.errors import is_main, one_line, say
+from plumbing.errors import is_main, one_line, say, warn
 
 ACCURACIES = {
     "linear": "linear",
@@ -14,11 +14,15 @@ ACCURACIES = {
     "knn": "kNN",
     "class_mean": "class mean",
 }
+LARGE_MISMATCH = 0.25  # the adaptation runs that worked for us stayed below this
 quiet_since = math.inf
 
 
 def live(text: str) -> None:
-    """A line that the next one replaces, until "". A pipe or a notebook gets one every 30 s."""
+    """Show a line of progress, which the next call replaces. An empty text clears it.
+
+    A pipe or a notebook cannot replace a line, so it gets a new one every 30 seconds.
+    """
     global quiet_since
     now = time.monotonic()
     quiet_since = min(quiet_since, now) if text else math.inf
@@ -45,30 +49,67 @@ def epoch_line(entry: dict[str, float], epochs: int, left: float) -> str:
     return "  ".join([*parts, f"{entry['views_per_s']:,.0f} views/s", f"{duration(left)} left"])
 
 
+def report(result: dict[str, Any], note: str = "") -> None:
+    """Print a result, and warn if its adaptation has failed. note is put beside each accuracy."""
+    for line in summary(result).split("\n"):
+        has_accuracy = line.startswith(("test accuracy", "linear over", "average"))
+        say(f"{line}  [{note}]" if note and has_accuracy else line)
+    for pair, mismatch in result.get("mismatch", {}).items():
+        if mismatch > LARGE_MISMATCH:
+            mismatch = round(mismatch, 2)
+            warn(
+                f"{pair} has a mismatch of {mismatch:.2f}. If each class is as common in the target"
+                f" as in the source, at least {mismatch:.0%} of the predictions are wrong. Try more"
+                " --epochs, --recipe fast, or views that make the domains look alike, and compare"
+                " pre-training with the source-only baseline, --loss ce"
+            )
+
+
 def summary(result: dict[str, Any]) -> str:
-    if result.get("pairs"):
-        return transfer_table(result)
+    if "pairs" in result:
+        return transfer_summary(result)
     if "linear" not in result:
         return "no accuracy without training and test labels; see probe.py --export and --predict"
     scores = [f"{name} {result[key]:.2f}%" for key, name in ACCURACIES.items() if key in result]
     text = "test accuracy: " + ", ".join(scores) + among(result)
     if "last5_mean" in result:
         text += f"\nlinear over the last epochs: {result['last5_mean']:.2f}%"
-        text += (
-            f" +- {result['last5_std']:.2f}; we changed {result['noise_rate']:.1%} of the labels"
-        )
+        text += f" +- {result['last5_std']:.2f}"
+        text += f"; we changed {result['noise_rate']:.1%} of the labels"
     return text
 
 
 def among(result: dict[str, Any], name: str = "") -> str:
-    """What an accuracy rests on. Always guessing the largest class would score its share."""
+    """The words after an accuracy: " (2,000 test samples)".
+
+    It adds the largest class's share if that is over half, as guessing would score that much.
+    """
     share = result.get("largest_class", 0)
     skew = f", {share:.1f}% of them in the largest class" if share > 50 else ""
     return f" ({name}{result['test_size']:,} test samples{skew})" if "test_size" in result else ""
 
 
+def transfer_summary(result: dict[str, Any]) -> str:
+    """The accuracies of an adaptation run, its mismatches, and the domains without an accuracy."""
+    lines = [transfer_table(result)] if accuracies(result) else []
+    if mismatches := result.get("mismatch"):
+        values = ", ".join(f"{one_line(pair)} {value:.2f}" for pair, value in mismatches.items())
+        lines.append(f"mismatch (0 is best; it needs no target labels): {values}")
+    names, cells = result.get("domains", []), accuracies(result)
+    unscored = [one_line(b) for b in names if not any(f"{a}->{b}" in cells for a in names)]
+    if unscored and "sources" in result:
+        lines.append(f"no test labels, so no accuracy, on {', '.join(unscored)}")
+    return "\n".join(lines) or summary({})
+
+
+def accuracies(result: dict[str, Any]) -> dict[str, float]:
+    """An adaptation run's pairs, and each source's accuracy on its own test split as "a->a"."""
+    own = {f"{name}->{name}": value for name, value in result.get("sources", {}).items()}
+    return result["pairs"] | own
+
+
 def transfer_table(result: dict[str, Any]) -> str:
-    pairs, names = result["pairs"], result["domains"]
+    pairs, names = accuracies(result), result["domains"]
     rows = [["source \\ target", *map(one_line, names)]]
     for source in names:
         cells = [pairs.get(f"{source}->{target}") for target in names]
@@ -76,6 +117,8 @@ def transfer_table(result: dict[str, Any]) -> str:
             rows.append([one_line(source), *("-" if c is None else f"{c:.2f}" for c in cells)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-    sizes = [among(test, f"{one_line(name)}: ") for name, test in result.get("tests", {}).items()]
-    lines.append(f"average {result['average']:.2f}%{''.join(sizes)}")
+    if "average" in result:
+        tests = result.get("tests", {})
+        sizes = "".join(among(test, f"{one_line(name)}: ") for name, test in tests.items())
+        lines.append(f"average {result['average']:.2f}% on the targets{sizes}")
     return "\n".join(["test accuracy, in percent:", *lines])

@@ -1,4 +1,4 @@
-"""What a run says of itself: its first line, and result.json at its end."""
+"""The line that a run prints at its start, and the result.json that it writes at its end."""
 
 import json
 import platform
@@ -10,17 +10,17 @@ import numpy as np
 import torch
 import torchvision
 
-from plumbing import VERSION, checkpoints, devices
+from plumbing import VERSION, checkpoints, devices, flags, progress
 from plumbing.errors import one_line, say
 from plumbing.files import atomic
-from plumbing.flags import stored
-from plumbing.progress import summary
 from plumbing.state import Run
 
 
 def headline(run: Run) -> str:
     args, dataset = run.args, run.dataset
-    names = getattr(args, "domains", None) or [args.dataset]
+    names = flags.ours(args, "domains") or [args.dataset]
+    if flags.ours(args, "domains") and args.loss == "ce":  # this baseline trains on one domain
+        names = [f"{args.source} alone"]
     name = one_line(" + ".join(dict.fromkeys(Path(name).name for name in names)))
     kind = f"{dataset.shape[-1]} px" if len(dataset.shape) > 1 else f"{dataset.shape[0]} columns"
     weights = sum(parameter.numel() for parameter in run.parts["model"].parameters())
@@ -37,7 +37,7 @@ def finish(run: Run, scores: dict[str, Any]) -> dict[str, Any]:
     last = run.log[-1] if run.log else {}
     result: dict[str, Any] = {
         "format": checkpoints.FORMAT,
-        "args": stored(run.args),
+        "args": flags.stored(run.args),
         "code": run.code,
         "versions": {
             "specl": VERSION,
@@ -60,6 +60,7 @@ def finish(run: Run, scores: dict[str, Any]) -> dict[str, Any]:
     with atomic(run.out / "result.json") as file:
         file.write(json.dumps(result, indent=1).encode() + b"\n")
     run.lock.release()
-    say(summary(result))
+    note = f"this run began before you edited {run.edited}; --overwrite trains again"
+    progress.report(result, note if run.edited else "")
     say(f"checkpoint.pt, log.jsonl, result.json and the pictures are in {run.out}")
     return result

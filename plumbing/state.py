@@ -14,10 +14,10 @@ from filelock import FileLock
 from torch import Tensor
 
 from plumbing import checkpoints
-from plumbing.dataset import Dataset
+from plumbing.dataset import Dataset, Split
 from plumbing.errors import is_main
 from plumbing.files import atomic
-from plumbing.flags import stored
+from plumbing.flags import ours, stored
 
 
 @dataclass
@@ -37,9 +37,11 @@ class Run(AbstractContextManager):
     looked: float = 0.0  # when we last waited for the device, to read the loss
     saved: float = -math.inf  # when the checkpoint was last written
     warned: set[str] = field(default_factory=set)
-    code: dict[str, str] = field(default_factory=dict)  # that it was begun with
+    code: dict[str, str] = field(default_factory=dict)  # the code that began it; see resuming.code
     result: dict[str, Any] = field(default_factory=dict)  # once it is finished
     unlabelled: int = 0  # how many of dataset.unlabelled it trains on
+    train: Split | None = None  # the samples that it trains on
+    edited: str = ""  # the files that the user has edited since it began
 
     @property
     def epoch(self) -> int:
@@ -56,7 +58,7 @@ class Run(AbstractContextManager):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.lock.release()  # in a notebook, the process outlives the run
         if isinstance(error, KeyboardInterrupt) and (self.out / "checkpoint.pt").exists():
-            less = " less --overwrite" if getattr(self.args, "overwrite", False) else ""
+            less = " without --overwrite" if ours(self.args, "overwrite") else ""
             error.add_note(f"the same command{less} continues the run")
 
 
@@ -70,6 +72,6 @@ def save(run: Run) -> None:
 
 
 def write_log(run: Run) -> None:
-    """log.jsonl as the checkpoint has it, without epochs that were lost after it."""
+    """Rewrite log.jsonl from the checkpoint. That drops epochs that ran after the last save."""
     with atomic(run.out / "log.jsonl") as file:
         file.writelines(json.dumps(entry).encode() + b"\n" for entry in run.log)

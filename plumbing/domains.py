@@ -1,0 +1,82 @@
+"""The domains of an adaptation run: their short names, and one numbering for their classes."""
+
+import os
+from pathlib import Path
+
+from plumbing.dataset import Dataset, with_classes
+from plumbing.errors import Mistake, some, warn
+
+
+def domain_names(paths: list[str]) -> list[str]:
+    """A short name for each domain: its file's or folder's name, without a suffix.
+
+    Where two such names are equal, the parts of the paths that differ are used. So amazon/images
+    and dslr/images become amazon and dslr.
+    """
+    names = []
+    for path in map(Path, paths):
+        places = set()  # counted from the end: where this path first differs from each namesake
+        for other in map(Path, paths):
+            if other != path and other.stem == path.stem:
+                places.add(len(os.path.commonprefix([path.parts[::-1], other.parts[::-1]])))
+        names.append("-".join(path.parts[-1 - i] for i in sorted(places)[::-1]) or path.stem)
+    return names
+
+
+def source_name(paths: list[str], source: str | None) -> str | None:
+    """The short name of --source, which may be given as a path. This checks --domains too."""
+    names = domain_names(paths)
+    if len(set(names)) < max(len(names), 2):
+        raise Mistake(f"adaptation needs two or more --domains of different names, not {names}")
+    if source and source not in names:
+        path = Path(os.path.expanduser(source))
+        source = dict(zip(paths, names, strict=True)).get(str(path.resolve()), path.stem)
+    if source and source not in names:
+        raise Mistake(f"--source must be one of {', '.join(names)}")
+    return source
+
+
+def match_classes(domains: dict[str, Dataset], source: str | None) -> dict[str, Dataset]:
+    """The domains, with each class under one number. A target may lack classes of the source."""
+    if len({tuple(dataset.shape) for dataset in domains.values()}) > 1:
+        raise Mistake("--domains must be all images or all tables")
+    labelled = {name: dataset for name, dataset in domains.items() if dataset.classes}
+    if not labelled:
+        return domains
+
+    # Of the domains with training labels, the one with the most classes numbers them for all.
+    sources = [name for name in labelled if labelled[name].train.y is not None]
+    fullest = max(sources or labelled, key=lambda name: len(labelled[name].classes))
+    classes = labelled[fullest].classes
+    teacher = source if source in sources else fullest
+    for name, dataset in labelled.items():
+        if unknown := sorted(set(dataset.classes) - set(labelled[teacher].classes)):
+            raise Mistake(
+                f"{name} has classes that {teacher} lacks: {some(unknown, 5)}."
+                " A source must have every class of the other --domains, under the same names"
+            )
+        if source is None and name in sources and len(dataset.classes) < len(classes):
+            warn(f"{name} lacks some classes, so it is a poor source; choose --source {fullest}")
+    return domains | {name: with_classes(dataset, classes) for name, dataset in labelled.items()}
+
+
+def sources_and_targets(domains: dict[str, Dataset], source: str | None) -> dict[str, list[str]]:
+    """Each source, with all other domains as its targets. A source needs training labels."""
+    plan = {
+        name: [other for other in domains if other != name]
+        for name, dataset in domains.items()
+        if dataset.train.y is not None and source in (None, name)
+    }
+    if not plan:
+        lacking = source or " or ".join(domains)
+        raise Mistake(f"--domains needs a source with training labels; there are none in {lacking}")
+    return plan
+
+
+def transfer_pairs(domains: dict[str, Dataset], source: str | None) -> dict[str, list[str]]:
+    """Each source, with its targets that have test labels. Copies of older scripts call this."""
+    pairs = {
+        name: [target for target in targets if domains[target].has_test_labels]
+        for name, targets in sources_and_targets(domains, source).items()
+    }
+    return {name: targets for name, targets in pairs.items() if targets}
