@@ -1,10 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo quick test
 
 demo: .venv/.to-run
 	$(BIN)/python train_ssl.py
+
+# After an edit: checks the losses, the views, the networks and each script, in under a minute.
+quick: .venv/.to-test
+	$(BIN)/pytest -q -x test_specl.py tests/paper/test_losses.py tests/paper/test_views.py \
+		tests/paper/test_networks.py tests/scripts/test_learning.py
 
 test: .venv/.to-test
 	$(BIN)/ruff check .

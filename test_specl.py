@@ -3,7 +3,7 @@
 Each line of output is one claim, computed in two independent ways in float64. Where a theorem
 speaks of a minimiser, one way is to optimise free features, with no network and no formula.
 Words after the command choose checks by name: python test_specl.py reference
-docs/theory.md explains the claims, and the errata that are numbered here.
+docs/theory.md explains the claims, and docs/errata.md the errata that are numbered here.
 """
 
 import math
@@ -144,11 +144,11 @@ def test_the_losses_give_their_reference_values() -> None:
         (0.0, [1.580818, 1.981006, 0.955492, 1.342325]),
         (0.5, [7.320574, 7.720763, 1.429821, 1.729482]),
     ]:  # by default mu = 10, as in the paper's text (erratum 3), and the temperature is 0.5
-        at = f"at tau = {tau}"
+        at = f"at tau = {tau} (your value = the reference)"
         equal(f"Table 7 {at}", spectral_loss(z1, z2, tau=tau), values[0])
-        equal(f"Table 7 {at}, with labels", spectral_loss(z1, z2, y, tau=tau), values[1])
+        equal(f"Table 7 with labels {at}", spectral_loss(z1, z2, y, tau=tau), values[1])
         equal(f"Eq. A.1 {at}", infonce_loss(z1, z2, tau=tau), values[2])
-        equal(f"Eq. A.1 {at}, with labels", infonce_loss(z1, z2, y, tau=tau), values[3])
+        equal(f"Eq. A.1 with labels {at}", infonce_loss(z1, z2, y, tau=tau), values[3])
 
 
 # ---- Section 3.2: domain adaptation on the block model

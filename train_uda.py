@@ -1,9 +1,9 @@
 """Unsupervised domain adaptation by contrastive pre-training (Section 3.2, B.4; Tables 2, 10).
 
     # The demo has two domains: Fashion-MNIST in its own colours, and recoloured.
-    python train_uda.py --source demo-original --recipe fast --width 128 --epochs 20 --tau 0.1
+    python train_uda.py --recipe fast --width 128 --epochs 20 --tau 0.1
     # The baseline to beat: training on the source alone, for as many steps.
-    python train_uda.py --source demo-original --recipe fast --width 128 --epochs 42 --loss ce
+    python train_uda.py --recipe fast --width 128 --epochs 42 --loss ce --source demo-original
     # The paper's scale, for a GPU.
     torchrun train_uda.py --dataset digits --head linear
 

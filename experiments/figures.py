@@ -1,16 +1,16 @@
-"""Draw the pictures of the docs from computation, or the curves of your own runs.
+"""Draw the pictures of the docs, or pictures of your own runs.
 
-python experiments/figures.py                                # the docs' own, into docs/pictures/
-python experiments/figures.py --runs runs/a runs/b --out .   # runs.png and class_cosines.png
+    python experiments/figures.py                        # the docs' pictures, into docs/pictures/
+    python experiments/figures.py --runs runs/a runs/b   # your runs, into runs/pictures/
+
+This file draws the docs' pictures, and run_figures.py draws runs.
 """
 
-import json
 import math
 import re
 import sys
-import textwrap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,30 +18,27 @@ from torch import Tensor
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+import augment  # noqa: E402
+import data  # noqa: E402
 import test_specl as theory  # noqa: E402
-from plumbing import checkpoints, flags  # noqa: E402
+from experiments.plotting import COLOURS, Axes, Figure, figure, tidy  # noqa: E402
+from experiments.run_figures import draw_runs  # noqa: E402
+from plumbing import flags  # noqa: E402
 from plumbing.errors import Mistake, launch  # noqa: E402
 
-try:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-except ImportError:
-    sys.exit("error: drawing needs matplotlib; install it with `pip install matplotlib`")
 
-COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7"]  # told apart by the colour-blind too
-
-
-def figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), dpi=100, layout="constrained")
-
-
-def tidy(ax: Axes, title: str, xlabel: str, ylabel: str = "") -> None:
-    ax.set(title=title, xlabel=xlabel, ylabel=ylabel)
-    ax.spines[["top", "right"]].set_visible(False)
-
-
-# ---- The theory
+def draw_views() -> Figure:
+    """Four of the demo's images, each with two of its views."""
+    torch.manual_seed(0)
+    images = data.demo("demo", size=32, limit=4).train.x / 255
+    columns = {"image": images} | {f"view {n}": augment.simsiam(images) for n in (1, 2)}
+    fig = figure(11, 1.3)
+    for i, group in enumerate(fig.subfigures(1, 4, wspace=0.12)):
+        for ax, (name, batch) in zip(group.subplots(1, 3), columns.items(), strict=True):
+            ax.imshow(batch[i].permute(1, 2, 0).clamp(0, 1).numpy())
+            ax.set_title(name, fontsize=10)
+            ax.set_axis_off()
+    return fig
 
 
 def draw_simplex() -> Figure:
@@ -68,12 +65,12 @@ def draw_simplex() -> Figure:
         space.plot(*h[[0, 1, 2, 0]].T, color="0.6", linewidth=1, linestyle=":")
         for tip, colour in zip(h.tolist(), COLOURS, strict=False):
             space.plot(*[[0, x] for x in tip], "-o", color=colour, linewidth=2.5, markevery=[1])
-        space.plot(*h.mean(dim=0)[:, None], "x", color="black", label="mean of all features")
+        space.plot(*h.mean(dim=0)[:, None], "x", color="black", label="mean of all embeddings")
         space.set(xlim=(-1.4, 1.4), ylim=(-1.4, 1.4), zlim=(-0.3, 1.5))
         space.set_box_aspect((2.8, 2.8, 1.8), zoom=1.4)
         space.view_init(elev=20, azim=-5)
         space.set_axis_off()
-        title = f"τ = {tau}\nclass means {degrees(h):.0f}° apart"
+        title = f"theorems' τ = {tau}\nclass means {degrees(h):.0f}° apart"
         space.text2D(0.5, 0.86, title, transform=space.transAxes, ha="center", fontsize=11)
         if column == 1:
             space.legend(loc="upper center", bbox_to_anchor=(0.5, 0.08), frameon=False)
@@ -83,7 +80,7 @@ def draw_simplex() -> Figure:
     formula = (-fine / (r - fine)).acos().rad2deg()
     ax.plot(fine, formula, color="0.4", label="Theorem 3.3")
     found = [degrees(means(tau)) for tau in coarse]
-    ax.plot(coarse, found, "o", color=COLOURS[0], label="optimised features")
+    ax.plot(coarse, found, "o", color=COLOURS[0], label="optimised embeddings")
     tidy(ax, "", "τ of the theorems", "degrees between two classes")
     ax.legend(frameon=False)
     return fig
@@ -127,9 +124,11 @@ def draw_reduction() -> Figure:
     graph, _, _ = theory.block_model(n=1, p=2, r=2)
     names = [str(c + 1) for c in range(theory.R)]
     for column, (graph_tau, noise_tau) in enumerate([(0, 0), (0.25, 0.4)]):
-        draw_graph(axes[column], theory.reduced(graph, graph_tau), f"Graph at τ = {graph_tau}")
+        draw_graph(
+            axes[column], theory.reduced(graph, graph_tau), f"Graph, theorems' τ = {graph_tau}"
+        )
         noise = theory.reduced(theory.NOISE, noise_tau)
-        title = f"Labels at τ = {noise_tau}: {1 - noise.trace() / noise.sum():.0%} wrong"
+        title = f"Labels, theorems' τ = {noise_tau}\n{1 - noise.trace() / noise.sum():.0%} wrong"
         draw_weights(axes[2 + column], noise, names, title)
         axes[2 + column].set(xlabel="true class", ylabel="label")
     return fig
@@ -163,10 +162,12 @@ def sampled_errors(n: int, tau: float, graphs: int) -> Tensor:
 
 
 def draw_transfer(graphs: int = 30) -> Figure:
-    fig = figure(12, 3.2)
+    fig = figure(12, 3.4)
     transfers, fails, by_n, by_tau = fig.subplots(1, 4)
     draw_features(transfers, alpha=0.35)
     draw_features(fails, alpha=0.05)
+    key = "An edge between domains has the chance α within a class, and γ between classes."
+    fig.supxlabel(f"{key} τ is the theorems' τ.", fontsize=10)
 
     def curve(ax: Axes, x: list[Any], errors: list[Tensor], label: str, colour: str) -> None:
         table = torch.stack(errors)
@@ -206,118 +207,14 @@ def draw_minutes() -> Figure:
     return fig
 
 
-# ---- The user's runs
-
-CURVES = {
-    "loss": "Loss, less any constant μτ²",
-    "r2": "‖E z‖², the squared mean",
-    "rank": "Rank, the directions in use",
-}
-
-
-class Run(NamedTuple):
-    name: str
-    curves: dict[str, list[tuple[float, float]]]  # (epoch, value), for each key of CURVES
-    classes: list[str]
-    cosines: Tensor | None
-
-
-def read_run(folder: Path, name: str) -> Run:
-    log, result = folder / "log.jsonl", folder / "result.json"
-    if not folder.is_dir():
-        raise Mistake(f"--runs: {folder} is not a folder; name a training run's --out")
-    if not log.exists() and not result.exists():
-        raise Mistake(f"--runs: {folder} has no log.jsonl; name a training run's --out")
-    reading = log
-    try:
-        lines = log.read_text(encoding="utf-8").splitlines(keepends=True) if log.exists() else []
-        if lines and not lines[-1].rstrip().endswith("}") and not lines[-1].endswith("\n"):
-            lines.pop()  # a run in progress is still writing it
-        epochs = [json.loads(line) for line in lines if line.strip()]
-        curves = {
-            key: [(float(e["epoch"]), float(e[key])) for e in epochs if e.get(key) is not None]
-            for key in CURVES
-        }
-        reading = result
-        found = json.loads(result.read_text(encoding="utf-8")) if result.exists() else {}
-        args = found.get("args", {})
-        if not found and (folder / "checkpoint.pt").exists():
-            args = checkpoints.read(folder)["args"]
-        if args.get("loss") in ("spectral", "infonce"):
-            name += f" (τ = {args['tau']:g})"
-        if args.get("loss") == "spectral":  # each term of the loss holds the constant mu * tau^2
-            terms = args.get("ssl_weight", 1) + args.get("sup_weight", 0)
-            terms *= 2 if args.get("views") == "simsiam+dacl" else 1
-            constant = terms * args["mu"] * args["tau"] ** 2
-            curves["loss"] = [(epoch, loss - constant) for epoch, loss in curves["loss"]]
-        if found.get("class_cosines") is None:
-            return Run(name, curves, [], None)
-        classes = [str(c) for c in found["classes"]]
-        cosines = torch.tensor(found["class_cosines"]).view(len(classes), len(classes))
-        return Run(name, curves, classes, cosines)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError):
-        raise Mistake(f"--runs: {reading} is not as a run writes it; leave it out") from None
-
-
-def draw_curves(runs: list[Run]) -> Figure:
-    keys = [key for key in CURVES if any(run.curves[key] for run in runs)]
-    fig = figure(11, 3.2 + 0.22 * len(runs))
-    lines = {}
-    for ax, key in zip(fig.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
-        for i, run in enumerate(runs):
-            if run.curves[key]:
-                epochs, values = zip(*run.curves[key], strict=True)
-                style = ["-", "--", ":", "-."][i // 10 % 4]  # there are ten colours
-                (lines[i],) = ax.plot(epochs, values, color=f"C{i}", linestyle=style, marker=".")
-        tidy(ax, CURVES[key], "epoch")
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    # The names go in afterwards: a legend may drop one that starts with "_".
-    legend = fig.legend(lines.values(), ["run"] * len(lines), loc="outside lower center")
-    legend.set_frame_on(False)
-    for text, i in zip(legend.get_texts(), lines, strict=True):
-        text.set(text=runs[i].name, parse_math=False)
-    return fig
-
-
-def draw_cosines(runs: list[Run]) -> Figure:
-    columns = min(len(runs), 3)
-    rows = math.ceil(len(runs) / columns)
-    fig = figure(4.6 * columns + 1, 4.6 * rows)
-    for i, run in enumerate(runs):
-        assert run.cosines is not None
-        ax = fig.add_subplot(rows, columns, i + 1)
-        image = ax.imshow(run.cosines.numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
-        ticks = range(0, len(run.classes), math.ceil(len(run.classes) / 20))
-        names = [c if len(c) <= 20 else c[:19] + "…" for c in run.classes[:: ticks.step]]
-        ax.set_xticks(ticks, names, rotation=90, fontsize=8, parse_math=False)
-        ax.set_yticks(ticks, names, fontsize=8, parse_math=False)
-        ax.set_title(textwrap.fill(run.name, 44), fontsize=10, parse_math=False)
-    fig.colorbar(image, ax=fig.axes, label="cosine between class means", shrink=0.7 / rows)
-    return fig
-
-
-def draw_runs(folders: list[Path]) -> dict[str, Figure]:
-    names = [folder.resolve().name for folder in folders]
-    if len(set(names)) < len(names):
-        names = [str(folder) for folder in folders]
-    runs = [read_run(folder, name) for folder, name in zip(folders, names, strict=True)]
-    pictures = {}
-    if any(any(run.curves.values()) for run in runs):
-        pictures["runs"] = draw_curves(runs)
-    if labelled := [run for run in runs if run.cosines is not None]:
-        pictures["class_cosines"] = draw_cosines(labelled)
-    if not pictures:
-        raise Mistake("--runs: there is nothing to draw yet; wait for the first epoch to end")
-    for run in runs:
-        if run.cosines is None:
-            print(f"{run.name}: no cosines between class means in its result, so none are drawn")
-    return pictures
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument(
-        "--runs", nargs="+", type=Path, metavar="DIR", help="draw these runs, not the theory"
+        "--runs",
+        nargs="+",
+        type=Path,
+        metavar="DIR",
+        help="draw these runs, and not the docs' pictures",
     )
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="default: docs/pictures; with --runs, runs/pictures"
@@ -328,6 +225,7 @@ def main(argv: list[str] | None = None) -> None:
     else:
         out = args.out or ROOT / "docs" / "pictures"
         pictures = dict(
+            views=draw_views(),
             simplex=draw_simplex(),
             reduction=draw_reduction(),
             transfer=draw_transfer(),

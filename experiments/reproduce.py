@@ -5,9 +5,15 @@
     python experiments/reproduce.py 1 --dry-run                         # for a scheduler
 
 Finished runs are skipped, interrupted ones continue, and tables share the runs that they have in
-common. Any other flag, such as --data-dir or --compile, goes to the scripts. Each run is one
-process; for several GPUs, take the lines of --dry-run, and put `torchrun --nproc-per-node gpu`
-in place of python.
+common. Any other flag, such as --data-dir, goes to the scripts. After editing the code, add
+--overwrite to train again.
+
+To compare values of tau fairly, add --output-bn --clip 0. Our default clip shortens far more steps
+at a large tau than at tau = 0. The paper does not say how its head ends or whether it warms up.
+With these flags the head ends in a BatchNorm, and the warm-up stays, as in HaoChen et al. (2021).
+
+Each run is one process. For several GPUs, take the lines of --dry-run, and write
+`torchrun --nproc-per-node gpu` in place of python.
 """
 
 import importlib
@@ -19,6 +25,7 @@ import statistics
 import subprocess
 import sys
 from argparse import Namespace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +33,19 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from experiments.tables import NAMES, Table, table  # noqa: E402
-from plumbing import flags  # noqa: E402
-from plumbing.errors import Mistake, launch  # noqa: E402
+from plumbing import VERSION, flags  # noqa: E402
+from plumbing.errors import Mistake, launch, warn  # noqa: E402
+from plumbing.files import read_source  # noqa: E402
 
 FILTERS = {"dataset": str, "tau": float, "mu": float, "noise": float}
+MEASURES = {  # a key of result.json, and its name in a column's heading
+    "linear": "linear",
+    "linear_top5": "linear top-5",
+    "knn": "kNN",
+    "class_mean": "class mean",
+    "last5_mean": "last five epochs",
+}
+STALE = "(stale)"
 Cells = dict[tuple[str, str], list[list[str]]]  # (row, column): a command for each seed
 
 
@@ -39,15 +55,17 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser.add_argument("table", choices=NAMES, help="a table of the paper, or one of ours")
     add("--scale", "paper", "laptop: a small network on small data", choices=["paper", "laptop"])
     for name, kind in FILTERS.items():
-        add(f"--{name}", None, f"only cells with this {name} (default: all)", nargs="+", type=kind)
+        add(f"--{name}", None, f"only these values of {name} (default: all)", nargs="+", type=kind)
     add("--seed", [0, 1, 2], "the seeds to average over", nargs="+", type=flags.between(int, 0))
-    add("--runs", "runs", "the folder that holds the runs; for --report also docs/results.jsonl")
+    add("--runs", "runs", "the folder of the runs. With --report, docs/results.jsonl gives ours")
     add("--dry-run", False, "print the commands of unfinished runs", action="store_true")
     add("--report", False, "print the table as far as it is run", action="store_true")
     args, extra = parser.parse_known_args(argv)
     args.extra = extra
     if any(flag.partition("=")[0] == "--out" for flag in args.extra):
         raise Mistake("each run needs a folder of its own: use --runs, not --out")
+    if args.report and "--overwrite" in args.extra:
+        raise Mistake("--report trains nothing, so it cannot --overwrite")
     if Path(args.runs).is_file() and not args.report:
         raise Mistake(f"--runs {args.runs} is a file: add --report, or name a folder")
     return args
@@ -56,9 +74,13 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 def plan(grid: Table, args: Namespace) -> Cells:
     """The command of each cell that the filters keep, for each seed. It ends in its --out."""
     in_use = " ".join([*grid.rows.values(), *(start for start, _ in grid.columns.values())]).split()
-    for name in FILTERS:
-        if getattr(args, name) and f"--{name}" not in in_use:
+    for name, kind in FILTERS.items():
+        values = {kind(value) for flag, value in pairwise(in_use) if flag == f"--{name}"}
+        if getattr(args, name) and not values:
             raise Mistake(f"--{name} chooses among cells, and this table does not vary it")
+        if missing := set(getattr(args, name) or []) - values:
+            known = ", ".join(sorted(map(str, values)))
+            raise Mistake(f"this table has no cell with --{name} {missing.pop()}; it has {known}")
     cells: Cells = {}
     for row, row_flags in grid.rows.items():
         for column, (start, key) in grid.columns.items():
@@ -67,7 +89,7 @@ def plan(grid: Table, args: Namespace) -> Cells:
                 continue
             cells[row, column] = []
             for seed in dict.fromkeys(args.seed):
-                # The row's --epochs 0 must stand, whatever else the user passes on.
+                # The untrained row keeps its --epochs 0, even if the user passes --epochs.
                 last = row_flags.split() if row == "untrained" and args.extra else []
                 argv = [*words, "--seed", str(seed), *args.extra, *last]
                 name = Path(importlib.import_module(script).parse_args(argv).out).name
@@ -78,7 +100,7 @@ def plan(grid: Table, args: Namespace) -> Cells:
 
 
 def wanted(words: list[str], args: Namespace) -> bool:
-    """A filter passes over cells that lack its flag, so baselines stay."""
+    """Whether a command passes the filters. A baseline, which lacks the flag, passes."""
     return all(
         kind(words[words.index(f"--{name}") + 1]) in getattr(args, name)
         for name, kind in FILTERS.items()
@@ -86,24 +108,32 @@ def wanted(words: list[str], args: Namespace) -> bool:
     )
 
 
-def results(runs: Path) -> dict[str, dict[str, Any]]:
-    """Each finished run by name: from a folder of runs, or from a file with a line a run."""
+def results(runs: Path, names: set[str]) -> dict[str, dict[str, Any]]:
+    """Finished runs by name: from a folder of runs, or from a file with a run on each line."""
     file = runs if runs.is_file() else Path(f"{runs}.jsonl")
-    try:
-        if file.is_file() and not runs.is_dir():
+    if file.is_file() and not runs.is_dir():
+        try:
             lines = filter(bytes.strip, file.read_bytes().splitlines())
             return {result["run"]: result for result in map(json.loads, lines)}
-        found = {}
-        for file in runs.glob("*/result.json"):
-            found[file.parent.name] = json.loads(file.read_bytes())
-        return found
-    except (ValueError, KeyError, TypeError) as error:
-        raise Mistake(f"--runs: {file} is not as specl writes it ({error})") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise Mistake(f"--runs: {file} is not as specl writes it ({error})") from error
+    found = {}
+    for name in sorted(names):
+        if (file := runs / name / "result.json").exists():
+            try:
+                result = json.loads(file.read_bytes())
+                found[name] = result | {"stale": is_stale(result)}
+            except (OSError, ValueError, TypeError, AttributeError):
+                warn(f"{file} cannot be read, which leaves a gap; delete it, and run again")
+    return found
 
 
-def score(command: list[str], key: str, found: dict[str, dict[str, Any]]) -> float | None:
-    result = found.get(Path(command[-1]).name, {})
-    return result.get("pairs", result).get(key)
+def is_stale(result: dict[str, Any]) -> bool:
+    """Whether the code has been edited since this run. For another version, we cannot tell."""
+    code = result.get("code", {})
+    files = [ROOT / name for name in code if (ROOT / name).is_file()]
+    edited = any(code[file.name] != flags.digest(read_source(file)) for file in files)
+    return code.get("specl") == VERSION and edited
 
 
 def spread(scores: list[float | None]) -> str:
@@ -115,56 +145,88 @@ def spread(scores: list[float | None]) -> str:
     return text + (f" [{len(known)}]" if len(known) < len(scores) else "")
 
 
+def heading(column: str, grid: Table) -> str:
+    """The column's label, with the name of its accuracy."""
+    name = MEASURES.get(grid.columns[column][1], "accuracy") if column in grid.columns else ""
+    return column if name in column else f"{column}, {name}"
+
+
+def legend(table: str, seeds: list[int]) -> str:
+    """An explanation of each mark that the table has."""
+    listed = ", ".join(map(str, seeds))
+    marks = {
+        "±": f"Mean ± standard deviation over seeds {listed}.",
+        "]": "[n]: only n of the seeds are finished.",
+        "–": "–: not run.",
+        STALE: f"{STALE}: from before you edited the code; --overwrite trains again.",
+    }
+    used = [text for mark, text in marks.items() if mark in table]
+    return " ".join(["Test accuracy in percent.", *used])
+
+
 def markdown(grid: Table, cells: Cells, args: Namespace) -> str:
     printed = json.loads((ROOT / "experiments" / "paper.json").read_bytes())
     paper = printed.get(args.table, {}) if args.scale == "paper" else {}
     rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
-    found = results(Path(args.runs))
+    names = {cell: [Path(command[-1]).name for command in cells[cell]] for cell in cells}
+    found = results(Path(args.runs), set().union(*names.values()))
     every = [*grid.columns, "average"]
     columns += ["average"] if grid.average else []
 
-    name = f"Table {args.table}" if args.table in printed else args.table
-    scale = "the paper's scale" if args.scale == "paper" else "laptop scale"
-    lines = [f"**{name}, {scale}: {grid.title}** {shlex.join(args.extra)}".strip(), ""]
-    lines += ["| | " + " | ".join(columns) + " |", "|---" * (len(columns) + 1) + "|"]
+    lines = ["| | " + " | ".join(heading(column, grid) for column in columns) + " |"]
+    lines.append("|---" * (len(columns) + 1) + "|")
     for row in rows:
-        scores = {
-            column: [score(run, grid.columns[column][1], found) for run in cells[row, column]]
-            for column in columns
-            if (row, column) in cells
-        }
+        scores, stale = {}, set()
+        for column in columns:
+            if (row, column) in cells:
+                runs = [found.get(name, {}) for name in names[row, column]]
+                key = grid.columns[column][1]
+                scores[column] = [run.get("pairs", run).get(key) for run in runs]
+                if any(run.get("stale") for run in runs):
+                    stale |= {column, "average"}
         scores["average"] = [
             None if None in seed else statistics.mean(seed)
             for seed in zip(*scores.values(), strict=True)
         ]
         texts = [
             spread(scores.get(column, []))
+            + (f" {STALE}" if column in stale else "")
             + (f" (paper {paper[row][every.index(column)]:.2f})" if row in paper else "")
             for column in columns
         ]
         lines.append(f"| {row} | " + " | ".join(texts) + " |")
-    seeds = ", ".join(map(str, args.seed))
-    return "\n".join(
-        [*lines, "", f"Mean ± deviation over seeds {seeds}; [n]: n of them; –: not run."]
-    )
+
+    name = f"Table {args.table}" if args.table in printed else args.table
+    is_small = args.scale == "laptop" or args.table.endswith("-fast")
+    scale = "laptop scale" if is_small else "the paper's scale"
+    extra = shlex.join(word for word in args.extra if word != "--overwrite")
+    title, table = f"**{name}, {scale}: {grid.title}** {extra}".strip(), "\n".join(lines)
+    return "\n\n".join([title, table, legend(table, args.seed)])
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    grid = table(args.table, laptop=args.scale == "laptop")
+    grid = table(args.table, laptop=args.scale == "laptop", taus=args.tau or [])
     cells = plan(grid, args)
     by_seed = zip(*cells.values(), strict=True)  # a whole table first, and then its other seeds
     commands = {command[-1]: command for seed in by_seed for command in seed}
-    for out, (script, *words) in commands.items():
-        if args.report or Path(out, "result.json").exists():
-            continue
+    again = "--overwrite" in args.extra
+    to_run = [out for out in commands if again or not Path(out, "result.json").exists()]
+
+    failed = False
+    for number, out in enumerate([] if args.report else to_run, start=1):
+        script, *words = commands[out]
         words = [os.path.relpath(ROOT / f"{script}.py"), *words]
-        print(shlex.join(["python", *words]), file=sys.stdout if args.dry_run else sys.stderr)
-        if not args.dry_run and subprocess.call([sys.executable, *words], stdout=sys.stderr):
-            print(f"warning: {out} failed, which leaves a gap", file=sys.stderr)
+        if args.dry_run:
+            print(shlex.join(["python", *words]))
+            continue
+        print(f"run {number} of {len(to_run)}: {shlex.join(['python', *words])}", file=sys.stderr)
+        if subprocess.call([sys.executable, *words], stdout=sys.stderr):
+            warn(f"{out} failed")
+            failed = True
     if not args.dry_run:
         print(markdown(grid, cells, args))
-    if not (args.dry_run or args.report or all(Path(o, "result.json").exists() for o in commands)):
+    if failed:
         sys.exit(1)
 
 

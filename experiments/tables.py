@@ -4,18 +4,25 @@ A cell is a column's command with a row's flags. paper.json has the means that Z
 print, in the order of these columns.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
 import data
 
 TAUS = [0, 0.1, 0.2, 0.5, 1]
-NAMES = ["1", "2", "3", "4", "5", "6", "8", "9", "10", "11", "12", "dacl", "recipe", "flips"]
+NAMES = ["1", "2", "3", "4", "5", "6", "8", "9", "10", "11", "12"]
+NAMES += ["2-fast", "10-fast", "dacl", "recipe", "flips"]  # these are not in the paper
 LAPTOP_DIGITS = (
     "--domains mnist usps --limit 7000 --image-size 16 --arch small --batch-size 256 --epochs 10"
 )
 # Few images, seen often: in the demo's ten epochs, cross-entropy memorises no wrong labels.
 LAPTOP_NOISY = "--limit 512 --image-size 16 --batch-size 64 --epochs 400"
+# Adaptation needs a longer pre-training than the laptop's other settings give it.
+FAST_DEMO = "--recipe fast --width 128 --epochs 20"
+FAST_DIGITS = (
+    "--domains mnist usps mnist-m --source mnist --limit 7000 --recipe fast --width 128 --epochs 18"
+)
 
 
 @dataclass
@@ -27,7 +34,7 @@ class Table:
 
 
 def by_tau(taus: list[float], flags: str = "") -> dict[str, str]:
-    return {f"τ = {tau:g}": f"{flags} --tau {tau:g}" for tau in taus}
+    return {f"τ = {tau:g}": f"{flags} --tau {tau:.15g}" for tau in taus}
 
 
 def by_pair(flags: str, pairs: list[tuple[str, ...]]) -> dict[str, tuple[str, str]]:
@@ -37,9 +44,17 @@ def by_pair(flags: str, pairs: list[tuple[str, ...]]) -> dict[str, tuple[str, st
     }
 
 
-def table(name: str, laptop: bool) -> Table:
+def source_only(epochs: int) -> dict[str, str]:
+    """Adaptation's baseline. It sees one domain, so it needs more epochs for as many steps."""
+    return {"source only": f"--loss ce --source {{source}} --epochs {epochs}"}
+
+
+def table(name: str, laptop: bool, taus: Sequence[float] = ()) -> Table:
+    """A table's grid. Any of taus that it lacks gets a row of its own."""
     grid = definition(name, laptop)
-    if laptop:
+    if plain := grid.rows.get("τ = 0"):
+        grid.rows |= by_tau(sorted(taus), plain.removesuffix(" --tau 0"))
+    if laptop or name.endswith("-fast"):
         grid.rows = {"untrained": "--epochs 0", **grid.rows}
     return grid
 
@@ -93,7 +108,11 @@ def definition(name: str, laptop: bool) -> Table:
             title = "symmetric label noise, accuracy over the last five epochs"
             return Table(title + (", and two probes at the last" if laptop else ""), rows, columns)
         case "8":
-            keys = {"top-1": "linear"} if laptop else {"top-1": "linear", "top-5": "linear_top5"}
+            keys = (
+                {"top-1": "linear"}
+                if laptop
+                else {"top-1": "linear", "linear top-5": "linear_top5"}
+            )
             columns = {
                 f"{dataset} {label}": (f"train_ssl --dataset {dataset}", key)
                 for dataset in (datasets if laptop else ["imagenet100", "domainnet"])
@@ -108,7 +127,16 @@ def definition(name: str, laptop: bool) -> Table:
                 pairs = [(s, m), (s, u), (s, mm), (m, u), (m, mm), (mm, s)]
                 columns = by_pair("--dataset digits --head linear", list(pairs))
             rows = by_tau(TAUS) if name == "2" else {"no flips": "", "flips, as printed": "--flip"}
+            rows = source_only(epochs=20) | rows if laptop else rows
             return Table("adaptation between digits", rows, columns, average=True)
+        case "2-fast":
+            columns = by_pair(FAST_DIGITS, [("mnist", "usps"), ("mnist", "mnist-m")])
+            rows = source_only(epochs=55) | by_tau([0, 0.1])
+            return Table("adaptation between digits, by the fast recipe", rows, columns, True)
+        case "10-fast":
+            columns = by_pair(FAST_DEMO, list(permutations(data.DOMAINS["demo"], 2)))
+            rows = source_only(epochs=42) | by_tau([0, 0.1])
+            return Table("adaptation on the demo, by the fast recipe", rows, columns, True)
         case "10":
             group = "demo" if laptop else "domainnet"
             flags = f"--dataset {group}" + ("" if laptop else " --head linear")
@@ -116,7 +144,7 @@ def definition(name: str, laptop: bool) -> Table:
             rows = {"ERM": "--loss ce --source {source}"} | by_tau(TAUS)
             return Table("adaptation between all pairs of domains", rows, columns, average=True)
         case "recipe":
-            rows = {"our defaults": "", "as printed": "--warmup 0 --clip 0"}
+            rows = {"our defaults": "", "no warm-up or clip": "--warmup 0 --clip 0"}
             columns = {d: (f"train_ssl --dataset {d}", "linear") for d in datasets}
             return Table("warm-up and clipping, linear accuracy", rows, columns)
         case _:

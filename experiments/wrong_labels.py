@@ -1,4 +1,4 @@
-"""Wrong labels collapse the plain spectral loss, and tau undoes that: a table and a picture.
+"""Wrong labels collapse the plain spectral loss, and tau prevents that: a table and a picture.
 
     python experiments/wrong_labels.py                 # offline, in a few minutes
     python experiments/wrong_labels.py --seed 0 1 2
@@ -11,27 +11,24 @@ import contextlib
 import io
 import statistics
 import sys
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-import data  # noqa: E402
-import probe  # noqa: E402
 import train_noisy  # noqa: E402
-from experiments.figures import COLOURS, Axes, Figure, figure, tidy  # noqa: E402
+from experiments.plotting import COLOURS, Figure, figure, tidy  # noqa: E402
 from experiments.reproduce import spread  # noqa: E402
-from plumbing import checkpoints, flags  # noqa: E402
+from experiments.run_figures import add_class_legend, embeddings, scatter  # noqa: E402
+from plumbing import flags  # noqa: E402
 from plumbing.errors import Mistake, launch  # noqa: E402
 from specl import optimal_shares  # noqa: E402
 
 SMALL = "--ssl-weight 0 --recipe fast --width 64 --image-size 12 --view-scale 1 --epochs 3"
 NOISES = [0, 0.2, 0.4, 0.6]
-PLAIN, WITH_TAU = "plain loss: μ = 1, τ = 0", "the paper's cure: μ = 1, τ = 1"
+PLAIN, WITH_TAU = "plain loss: μ = 1, τ = 0", "with τ: μ = 1, τ = 1"
 LOSSES = {PLAIN: (1, 0), WITH_TAU: (1, 1), "a stronger push: μ = 10, τ = 0": (10, 0)}
 FIXED = {"--dataset", "--loss", "--mu", "--tau", "--noise", "--noise-type", "--ssl-weight"}
 UNTRAINED = "untrained"
@@ -67,30 +64,9 @@ def table(results: Results) -> str:
     return "\n".join(lines)
 
 
-def draw_features(ax: Axes, result: dict[str, Any], title: str, colour: str) -> None:
-    """The test images' unit vectors, seen along their two strongest directions."""
-    checkpoint = checkpoints.read(Path(result["out"]))
-    model = probe.restore(checkpoint)
-    dataset = data.read(result["args"]["dataset"], Namespace(**result["args"]))
-    z = F.normalize(probe.project(model, probe.embed(model, dataset.test)), dim=1)
-    points = z @ torch.linalg.svd(z, full_matrices=False).Vh[:2].T
-    points *= points.mean(dim=0).sign()  # the mean lies to the right
-    for number, name in enumerate(dataset.classes):
-        x, y = points[dataset.test.y == number].T
-        ax.scatter(x, y, s=5, color=f"C{number}", label=name, lw=0)
-    circle = torch.linspace(0, 2 * torch.pi, 100)
-    ax.plot(circle.cos(), circle.sin(), color="0.8", linewidth=1)
-    ax.plot(*points.mean(dim=0), "x", color="black", label="mean of all")
-    ax.set(
-        aspect="equal", xticks=[], yticks=[], xlabel="test images, in the 2 strongest directions"
-    )
-    ax.spines[:].set_visible(False)
-    ax.set_title(title, color=colour)
-
-
 def draw(results: Results) -> Figure:
     fig = figure(11, 7.6)
-    fig.suptitle("Wrong labels pull all features into one direction, and τ frees them", size=15)
+    fig.suptitle("Wrong labels pull all embeddings into one direction, and τ frees them", size=15)
     (share, accuracy), clouds = fig.subplots(2, 2)
     colours = dict(zip([WITH_TAU, PLAIN, *list(LOSSES)[2:]], COLOURS, strict=False))
     percent, fine = [100 * noise for noise in NOISES], range(round(100 * NOISES[-1]) + 1)
@@ -106,20 +82,17 @@ def draw(results: Results) -> Figure:
     share.plot([], "-", color="0.3", label="predicted by the formula")
     share.plot([], "o", color="0.3", label="measured in a trained network")
     wrong = "wrong training labels, %"
-    tidy(share, "Share of the features that is the same for all images", wrong, "r2 = ‖mean z‖²")
+    tidy(share, "Share of an embedding that is the same for all images", wrong, "r2 = ‖mean z‖²")
     tidy(accuracy, "Accuracy of the nearest class mean", wrong, "test accuracy, %")
     share.set_ylim(-0.03, 1.03)
     accuracy.set_ylim(0, 100)
     share.legend(frameon=False, loc="upper left")
     accuracy.legend(frameon=False, loc="lower left")
     for ax, loss in zip(clouds, [PLAIN, WITH_TAU], strict=True):
-        title = f"Features with {NOISES[-1]:.0%} wrong labels\n{loss}"
-        draw_features(ax, results[loss, NOISES[-1]][0], title, colours[loss])
-    legend = ax.legend(
-        title="true class", loc="center left", bbox_to_anchor=(1, 0.5), frameon=False
-    )
-    for handle in legend.legend_handles[:-1]:
-        handle.set_sizes([40])
+        scatter(ax, *embeddings(Path(results[loss, NOISES[-1]][0]["out"])))
+        ax.set_title(f"Embeddings with {NOISES[-1]:.0%} wrong labels\n{loss}", color=colours[loss])
+        ax.set_xlabel("test images, in the two strongest directions")
+    add_class_legend(ax)
     return fig
 
 

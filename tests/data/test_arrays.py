@@ -20,7 +20,7 @@ from helpers import (
     train,
 )
 
-from plumbing import arrays
+from plumbing import arrays, tables
 
 X, Y = textures(64)
 
@@ -236,3 +236,21 @@ def test_a_continued_run_keeps_the_ranges_with_which_it_began(monkeypatch):
     train("train_sup", *flags, out="new")
     old, new = (torch.load(f"{out}/checkpoint.pt")["ranges"] for out in ("out", "new"))
     assert len(log()) == 2 and old[1, 0] == 999 and new[1, 0] < 8
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_column_that_varies_only_by_rounding_is_constant(dtype):
+    sums = np.random.default_rng(0).dirichlet(np.ones(5), size=200).astype(dtype).sum(axis=1)
+    low, high = tables.measure("t", sums[:, None])
+    assert np.ptp(sums) > 0 and low == high
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e30, 0), (1e-30, 0), (1, 1.7e12)])
+def test_a_column_of_any_real_spread_keeps_its_range(scale, offset):
+    x = scale * np.random.default_rng(0).random((200, 1)) + offset
+    assert tables.measure("t", x).flatten().tolist() == [x.min(), x.max()]
+
+
+def test_tags_are_told_that_a_sample_takes_one_label():
+    np.savez("tags.npz", x_train=np.eye(4), y_train=np.ones((4, 3), dtype=int))
+    assert "takes one label" in refusal("train_sup", "--dataset", "tags.npz")

@@ -6,6 +6,7 @@ import shutil
 import struct
 import unicodedata
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -341,3 +342,38 @@ def test_the_cache_notices_every_change_and_the_folder_is_never_written(capsys):
     assert len(decodes()[1]) == 69
     save_folder("photos", {".": 2})
     assert len(decodes()[1]) == 71
+
+
+@pytest.mark.parametrize(("readable", "classes"), [("a", []), ("ac", ["a", "c"])])
+def test_a_class_whose_files_all_fail_is_no_class(readable, classes, capsys):
+    save_folder("phone", dict.fromkeys(readable, 10))
+    Path("phone/b").mkdir()
+    for i in range(10):
+        Path(f"phone/b/{i}.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    dataset = load("phone")
+    assert dataset.classes == classes and dataset.testable == bool(classes)
+    assert "convert these files to JPEG" in capsys.readouterr().err
+    for split in (dataset.train, dataset.test) if classes else ():
+        assert [classes[y] for y in split.y] == [name[0] for name in split.ids]
+
+
+def test_a_tiff_that_is_stored_turned_gives_the_upright_picture():
+    upright = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 40), dtype="uint8"))
+    upright.save("upright.png")
+    upright.rotate(90, expand=True).save("sideways.tif", tiffinfo={274: 6})
+    assert (images.decode("sideways.tif", 16) == images.decode("upright.png", 16)).all()
+
+
+@pytest.mark.parametrize(
+    ("system", "threads", "files", "workers"),
+    [
+        ("linux", 2, 50_000, 2),
+        ("linux", 64, 50_000, 8),
+        ("darwin", 8, 1000, 0),
+        ("linux", 1, 99, 0),
+    ],
+)
+def test_decoding_starts_no_more_workers_than_pay_off(system, threads, files, workers, monkeypatch):
+    monkeypatch.setattr(images, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert images.count_workers(files) == workers

@@ -8,6 +8,7 @@ import http.server
 import io
 import pickle
 import re
+import socket
 import struct
 import tarfile
 import threading
@@ -244,3 +245,16 @@ def test_domainnet_takes_its_labels_from_the_lists_and_trains_resnet50():
     assert len(load("domainnet").train) == 11 and len(painting.classes) == 345
     result = train("train_uda", "--dataset", "domainnet", "--batch-size", 4, "--epochs", 1)
     assert len(result["pairs"]) == 12 and result["args"]["arch"] == "resnet50"
+
+
+@pytest.mark.parametrize("name", ["cifar10", "mnist"])
+def test_a_silent_mirror_gives_way_to_the_next_address(name, server, monkeypatch):
+    url, _ = server
+    publish(name, url, monkeypatch)
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # it listens, and never answers
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}/"
+        monkeypatch.setattr(downloads, "TIMEOUT", 1)
+        monkeypatch.setattr(downloads, "MIRROR", address)
+        monkeypatch.setattr(datasets.MNIST, "mirrors", [address, url])
+        assert len(load(name).train) == 20
+    assert socket.getdefaulttimeout() is None

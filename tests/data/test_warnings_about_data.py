@@ -25,7 +25,7 @@ def warnings(capsys):
 
 def test_one_line_says_what_was_read(capsys):
     load(save_folder("photos", {"apple": 30, "sea": 20, "unlabelled": 7}))
-    assert "\n2 classes: apple 27, sea 18; 7 unlabelled\n" in capsys.readouterr().out
+    assert "\n2 classes: apple (27), sea (18); 7 unlabelled\n" in capsys.readouterr().out
     load(save_images("a.npz", y_train=np.arange(64) % 20))
     assert capsys.readouterr().out == "20 classes: 0 to 19, with 3 to 4 each\n"
     load(save_images("b.npz", y_train=np.arange(64) % 16))

@@ -4,15 +4,16 @@ import json
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, on_images, train
 from PIL import Image
 
 pytest.importorskip("matplotlib")
 
-from experiments import figures, wrong_labels  # noqa: E402
+from experiments import figures, run_figures, wrong_labels  # noqa: E402
 from plumbing.errors import Mistake  # noqa: E402
 
 CLASSES = ["cat", r"$\nonsense$", "café"]  # the second would stop mathtext
@@ -35,7 +36,7 @@ def python(*args, cwd=ROOT):
 
 def test_the_theory_pictures_are_those_of_the_docs(tmp_path):
     figures.main(["--out", str(tmp_path)])
-    assert len(list(tmp_path.iterdir())) == 4
+    assert len(list(tmp_path.iterdir())) == 5
     for path in tmp_path.iterdir():
         with Image.open(path) as new, Image.open(ROOT / "docs/pictures" / path.name) as shown:
             assert new.size == pytest.approx(shown.size, rel=0.05)
@@ -71,11 +72,35 @@ def test_runs_of_every_kind_are_drawn_together_and_names_stay_text(tmp_path):
     assert {p.name for p in (tmp_path / "new/out").iterdir()} == {"runs.png", "class_cosines.png"}
 
 
-def test_a_run_is_named_with_its_tau_and_its_loss_is_drawn_without_the_constant(tmp_path):
+def test_a_loss_is_drawn_without_its_constant(tmp_path):
     args = {"loss": "spectral", "tau": 0.5, "mu": 10}
     curves = figures.draw_runs([make_run(tmp_path / "a", result={"args": args})])["runs"]
-    assert curves.legends[0].texts[0].get_text() == "a (τ = 0.5)"
     assert curves.axes[0].lines[0].get_ydata()[0] == 1 - 2.5
+
+
+def test_accuracy_is_drawn_against_the_setting_that_differs_with_seeds_as_error_bars(tmp_path):
+    folders = []
+    for tau, seed, linear in (1.0, 0, 70), (0.0, 0, 60), (0.0, 1, 64):
+        args = dict(script="train_ssl", dataset="demo", loss="spectral", mu=10, tau=tau, seed=seed)
+        folders.append(make_run(tmp_path / f"{linear}", result={"args": args, "linear": linear}))
+    pictures = figures.draw_runs(folders)
+    names = [text.get_text() for text in pictures["runs"].legends[0].texts]
+    assert names == ["τ = 1, seed = 0", "τ = 0, seed = 0", "τ = 0, seed = 1"]
+    (ax,) = pictures["accuracy"].axes
+    means, _, (bars,) = ax.containers[0]
+    assert ax.get_xlabel() == "τ" and [t.get_text() for t in ax.get_xticklabels()] == ["0", "1"]
+    assert list(means.get_ydata()) == [62, 70]
+    assert bars.get_segments()[0][:, 1] == pytest.approx([62 - 8**0.5, 62 + 8**0.5])
+
+
+def test_the_embeddings_are_the_heads_whose_mean_tau_removes():
+    for tau in 0, 1:
+        train("train_ssl", *on_images("train_ssl"), "--mu", 1, "--tau", tau, out=f"{tau}")
+    z, _, _ = run_figures.embeddings(Path("0"))
+    assert z.shape == (40, 128)  # the backbone has 256 features
+    axes = figures.draw_runs([Path("0"), Path("1")])["embeddings"].axes
+    plain, with_tau = (np.linalg.norm(ax.lines[-1].get_xydata()) for ax in axes)
+    assert [ax.get_title() for ax in axes] == ["τ = 0", "τ = 1"] and with_tau < plain
 
 
 def test_the_demonstration_sets_the_formula_beside_runs_of_the_real_script(monkeypatch, capsys):

@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT, finish, posix, refusal, run, start
 
 from experiments import tables
+from plumbing import VERSION
 
 PAPER = json.loads((ROOT / "experiments/paper.json").read_bytes())
 
@@ -29,7 +30,8 @@ def planned(command):
 def test_every_command_passes_its_scripts_parser(name, scale):
     runs = planned(f"{name} --scale {scale} --seed 0")
     assert len({args.out for args in runs}) == len(runs) > 1
-    assert all((args.arch == "small") == (scale == "laptop") for args in runs)
+    archs = {args.arch for args in runs}
+    assert archs == {"pooled"} if "fast" in name else (archs == {"small"}) == (scale == "laptop")
 
 
 @pytest.mark.parametrize("name", PAPER)
@@ -46,7 +48,8 @@ def test_tables_share_runs_and_filters_choose_among_them():
     assert len(first) == 90 and len(others) == 45 and others < first
     chosen = planned("1 --dataset svhn --tau 0.5 --seed 7")
     assert [(a.dataset, a.tau, a.seed) for a in chosen] == [("svhn", 0.5, 7)] * 2
-    assert "no cell" in refusal("experiments/reproduce", "1", "--tau", "0.3")
+    assert [args.tau for args in planned("4 --dataset svhn --tau 0.3 --seed 0")] == [0.3] * 2
+    assert "no cell with --mu 2" in refusal("experiments/reproduce", "5", "--mu", "1", "2")
     assert "does not vary" in refusal("experiments/reproduce", "1", "--mu", "1", "--dry-run")
 
 
@@ -64,12 +67,34 @@ def test_an_average_is_over_the_papers_six_pairs_and_missing_runs_leave_gaps():
 def test_a_table_is_run_by_the_real_script_and_only_once():
     command = "8 --scale laptop --tau 0 --seed 0 --limit 32 --image-size 8 --epochs 1"
     first, second = finish(start("experiments/reproduce", *command.split())), reproduce(command)
-    assert first.stderr.count("python ") == 2 and second.stderr == ""
+    assert "run 2 of 2: python " in first.stderr and second.stderr == ""
+    assert "demo top-1, linear" in first.stdout and first.stdout.endswith("in percent.\n")
     assert first.stdout == second.stdout
     for file in Path("runs").glob("*/result.json"):
         result = json.loads(file.read_text())
         row = "τ = 0" if result["args"]["epochs"] else "untrained"
         assert f"| {row} | {result['linear']:.2f} |" in first.stdout
+
+
+def test_a_run_from_before_an_edit_is_marked_and_overwrite_runs_it_again():
+    command = "8 --scale laptop --tau 0 --seed 0"
+    untrained, trained = (Path(args.out) for args in planned(command))
+    for folder, version in (untrained, "0.2.0"), (trained, VERSION), (Path("runs/other"), None):
+        folder.mkdir(parents=True)
+        result = {"linear": 50, "code": {"specl": version, "specl.py": "before"}}
+        (folder / "result.json").write_text(json.dumps(result) if version else "not JSON")
+    text = reproduce(command).stdout
+    assert "| untrained | 50.00 |" in text and "| τ = 0 | 50.00 (stale) |" in text
+    assert planned(command) == [] and len(planned(f"{command} --overwrite")) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("2", [7000] * 2), ("2-fast", [7000] * 3), ("10-fast", [4000] * 2)]
+)
+def test_the_source_only_baseline_gets_at_least_as_many_steps(name, sizes):
+    runs = planned(f"{name} --scale laptop --seed 0")
+    baseline = min(args.epochs * (sizes[0] // 256) for args in runs if args.loss == "ce")
+    assert baseline >= max(args.epochs * (sum(sizes) // 256) for args in runs if args.loss != "ce")
 
 
 @posix

@@ -24,5 +24,8 @@ def test_the_wheel_installs_one_name_and_trains_beside_the_users_own_modules():
 
     flags = ["--epochs", "1", "--limit", "64", "--image-size", "8"]
     assert "test accuracy" in call("env/bin/specl", "train_ssl", *flags)
+    program = "from specl.scripts.model import load; import glob, torch"
+    program += "; print(list(load(*glob.glob('runs/*'))(torch.rand(2, 3, 9, 9)).shape))"
+    assert call("env/bin/python", "-c", program) == "[2, 256]\n"
     imports = "import sys; from specl import spectral_loss; print('torchvision' in sys.modules)"
     assert call("env/bin/python", "-c", imports) == "False\n"

@@ -26,7 +26,7 @@ from helpers import (
 )
 
 from model import Centre
-from plumbing import devices, progress
+from plumbing import devices, errors, files, progress
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_ctrl_c_promises_only_what_holds():
     for epoch, more, promise in [
         (0, [], ""),
         (1, [], ": the same command continues the run"),
-        (1, ["--overwrite"], ": the same command less --overwrite continues the run"),
+        (1, ["--overwrite"], ": the same command without --overwrite continues the run"),
     ]:
         with interrupted_after(epoch):
             assert run("train_ssl", *flags, *more).stderr == f"\ninterrupted{promise}\n"
@@ -110,3 +110,44 @@ def test_a_pipe_gets_a_line_of_progress_every_half_minute(monkeypatch, capsys):
         progress.live(f"at {now}")
     progress.live("")
     assert capsys.readouterr().out == "at 32\nat 64\nat 96\n"
+
+
+def test_an_empty_variable_of_torchruns_counts_as_not_set(monkeypatch):
+    for name in "RANK", "WORLD_SIZE", "LOCAL_RANK":
+        monkeypatch.setenv(name, "")
+    assert "test accuracy" in run("train_ssl", *on_images("train_ssl"), "--epochs", 0).stdout
+
+
+def test_a_gpu_without_kernels_gives_way_to_the_cpu(monkeypatch, capsys):
+    def fail(*args, **kwargs):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    for name, value in dict(is_available=True, device_count=1, get_device_name="P100").items():
+        monkeypatch.setattr(torch.cuda, name, lambda *args, value=value: value)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch, "ones", fail)
+    assert devices.choose("auto").type == "cpu" and "P100" in capsys.readouterr().err
+    with pytest.raises(errors.Mistake, match="T4"):
+        devices.choose("cuda")
+
+
+def test_compile_without_triton_gets_one_line():
+    from torch._inductor.exc import TritonMissing
+
+    def main():
+        raise TritonMissing(None)
+
+    with pytest.raises(SystemExit, match="--compile needs Triton"):
+        errors.launch(main)
+
+
+def test_a_lock_that_is_held_is_named_so_that_a_stale_one_can_be_deleted(monkeypatch, capsys):
+    Path("out").mkdir()
+    with FileLock("out/.lock"):
+        assert ".lock" in refusal("train_ssl", *on_images("train_ssl"), "--out", "out")
+    held = FileLock("data.lock")
+    held.acquire()
+    monkeypatch.setattr(files, "PATIENCE", 0)
+    monkeypatch.setattr(files, "warn", lambda text: (print(text), held.release()))
+    with files.locked(Path("data.lock")):
+        assert "data.lock" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from specl import infonce_loss, population_loss
+from specl import infonce_loss, population_loss, spectral_loss
 from test_specl import (
     BETA,
     GAMMA,
@@ -240,3 +240,15 @@ def test_a_lighter_positive_is_a_margin_in_infonce():
         equal(f"Eq. A.1: {name}", infonce_loss(z1, z2, tau=tau), form)
     plain = F.cross_entropy(sim.fill_diagonal_(-math.inf), partner)
     equal("Eq. A.1: tau = 0 is plain InfoNCE", infonce_loss(z1, z2), plain)
+
+
+def test_without_labels_the_halved_pull_doubles_the_theorems_tau():
+    z1, z2 = randn(2, 6, 4)
+    tau, mu = 0.3, 5.0
+    two_views = torch.eye(12, dtype=torch.double).roll(6, dims=0)  # no view is its own positive
+    z = F.normalize(torch.cat([z1, z2]), dim=1)
+    table_7 = spectral_loss(z1, z2, tau=tau, mu=mu)
+    doubled = population_loss((2 * mu) ** 0.5 * z, two_views, 2 * mu * tau) / (4 * mu) - 1
+    equal("Erratum 1: without labels, Table 7 is Eq. 3.1 at 2 mu tau", table_7, doubled)
+    undoubled = population_loss(mu**0.5 * z, two_views, mu * tau) / mu
+    below("Erratum 1: and it is not Eq. 3.1 at mu tau", 0.1, (table_7 - undoubled).abs())

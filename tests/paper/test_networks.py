@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model import Encoder, sgd
+from model import Encoder, Muon, PreActBlock, sgd
 
 
 def test_preact18_has_the_published_size():
@@ -41,3 +41,15 @@ def test_the_rate_rises_linearly_and_then_follows_torchs_cosine():
 
     expected = [0.025, 0.05, 0.075, 0.1, *rates(plain, cosine, 16)]
     assert list(rates(optimizer, schedule, 20)) == pytest.approx(expected)
+
+
+def test_a_block_can_widen_without_a_stride():
+    assert PreActBlock(16, 32, 1)(torch.rand(2, 16, 4, 4)).shape == (2, 32, 4, 4)
+
+
+def test_muon_steps_each_parameter_group_at_its_own_rate():
+    first, second = (torch.zeros(3, requires_grad=True) for _ in range(2))
+    optimizer = Muon([{"params": [first]}, {"params": [second], "lr": 0.3}], lr=0.1)
+    (first + second).sum().backward()
+    optimizer.step()
+    assert [first.norm().item(), second.norm().item()] == pytest.approx([0.1, 0.3])

@@ -6,10 +6,13 @@ A renamed layer fails here until `checkpoints.read` migrates the old form.
 import hashlib
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, log, run
 
+import data
+import model
 from model import Encoder
 
 FLAGS = "--limit 64 --image-size 8 --arch mlp --width 2 --depth 1 --batch-size 32 --epochs 2"
@@ -18,6 +21,7 @@ FLAGS = "--limit 64 --image-size 8 --arch mlp --width 2 --depth 1 --batch-size 3
 @pytest.mark.parametrize("script", ["train_ssl", "train_sup", "train_noisy", "train_uda"])
 def test_an_interrupted_run_of_format_1_is_probed_and_continued(script):
     shutil.copytree(ROOT / "tests/format1" / script, "out")
+    assert model.load("out")(torch.rand(3, 3, 8, 8)).shape == (3, 2)
     (first,) = torch.load("out/checkpoint.pt", weights_only=True)["log"]
     probed = run("probe", "--checkpoint", "out")
     assert "test accuracy" in probed.stdout and probed.stderr == ""
@@ -35,3 +39,14 @@ def test_the_weights_keep_the_names_and_shapes_of_format_1(arch, digest):
     with torch.device("meta"):
         layout = [(key, *value.shape) for key, value in Encoder(arch).state_dict().items()]
     assert hashlib.sha256(repr(layout).encode()).hexdigest()[:8] == digest
+
+
+def test_a_fast_run_of_0_2_0_gives_the_same_features_and_is_continued():
+    shutil.copytree(ROOT / "tests/release_0_2_0/fast_run", "out")
+    assert run("probe", "--checkpoint", "out", "--export", "f.npz").stderr == ""
+    x = data.demo("demo", 8, 64).test.x[:16] / 255
+    for features in np.load("f.npz")["x_test"][:16], model.load("out")(x):
+        np.testing.assert_allclose(features, np.load("out/features.npy"), atol=1e-5)
+    flags = "--recipe fast --limit 64 --image-size 8 --width 2 --batch-size 32 --epochs 2"
+    done = run("train_ssl", *flags.split(), "--precision", "fp32", "--out", "out")
+    assert "continuing" in done.stdout and "edited" not in done.stdout and len(log()) == 2

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from helpers import ENV, ROOT, SCRIPTS, on_images, refusal, run, snapshot, train
+from helpers import ENV, ROOT, SCRIPTS, interrupted_after, on_images, refusal, run, snapshot, train
 
 import probe
 import train_ssl
@@ -73,7 +73,7 @@ def test_a_loss_a_view_and_a_backbone_are_added_at_the_top_level_and_the_edit_is
     edit("augment.py", '"gaussian": partial', '"dim": lambda x: x * (1 - sigma), ')
     edit("model.py", '"small", "pooled"', '"thin", ')
     branch = 'if arch == "thin":\n            self.backbone, head = mlp(768, width, 1), [width, 8]'
-    edit("model.py", 'if arch == "small"', f"{branch}\n        el")
+    edit("model.py", 'if arch == "preact18"', f"{branch}\n        el")
     mine = "--loss mine --mu 2 --views dim --sigma 0.2 --arch thin --width 9 --out mine"
     program = f"""
 import train_ssl
@@ -83,6 +83,8 @@ for more in [], {mine.split()}, ["--loss", "forgotten", "--overwrite"]:
     done = subprocess.run([sys.executable, "-c", program], env=ENV, capture_output=True, text=True)
     (warning,) = [line for line in done.stderr.splitlines() if "version of" in line]
     assert "of train_ssl.py, augment.py, model.py; --overwrite" in warning
+    stale, fresh = [line for line in done.stdout.splitlines() if line.startswith("test accuracy")]
+    assert "before you edited" in stale and "--overwrite" in stale and "edited" not in fresh
     assert done.stdout.count("\naccuracy") == 2 and "no effect" not in done.stderr
     assert done.stderr.endswith("criterion has no branch for --loss forgotten\n")
 
@@ -112,3 +114,47 @@ def test_overwrite_leaves_another_programs_files(name):
 def test_a_run_records_the_version_that_is_installed():
     assert f'\nversion = "{VERSION}"' in (ROOT / "pyproject.toml").read_text()
     assert train("train_ssl", *on_images("train_ssl"))["versions"]["specl"] == VERSION
+
+
+def change_checkpoint(change):
+    checkpoint = torch.load("out/checkpoint.pt")
+    change(checkpoint)
+    torch.save(checkpoint, "out/checkpoint.pt")
+
+
+def test_an_edit_to_the_network_is_noticed_but_an_upgrade_is_not_taken_for_one():
+    train("train_ssl", *on_images("train_ssl"))
+    change_checkpoint(lambda saved: saved["code"].update({"model.py": "before"}))
+    probed = run("probe", "--checkpoint", "out")
+    assert "model.py" in probed.stderr and "model.py" in probed.stdout.splitlines()[-1]
+    init = [*on_images("train_ssl"), "--init", "out", "--epochs", 0, "--overwrite"]
+    assert "model.py" in run("train_ssl", *init).stderr
+
+    change_checkpoint(lambda saved: saved["code"].update(specl="0.2.0"))
+    assert run("probe", "--checkpoint", "out").stderr == run("train_ssl", *init).stderr == ""
+    assert "edited" not in run("train_ssl", *words("train_ssl")).stdout
+
+
+def test_a_network_that_no_longer_fits_its_run_gets_one_line():
+    with interrupted_after(1):
+        run("train_ssl", *words("train_ssl"))
+    change_checkpoint(lambda saved: saved["model"].update({"head.3.bias": torch.zeros(7)}))
+    assert "head.3.bias was [7]" in refusal("train_ssl", *words("train_ssl"))
+    assert "head.3.bias was [7]" in refusal("probe", "--checkpoint", "out")
+    change_checkpoint(lambda saved: saved["args"].update(arch="thin"))
+    assert "'thin'" in refusal("probe", "--checkpoint", "out")
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "views.png", "neighbours.png"])
+@pytest.mark.parametrize("more", [[], ["--overwrite"]])
+def test_the_users_own_log_or_picture_is_not_replaced(name, more):
+    Path("out").mkdir()
+    Path("out", name).write_text("mine")
+    assert name in refusal("train_ssl", *words("train_ssl", *more))
+    assert Path("out", name).read_text() == "mine"
+
+
+def test_a_run_that_stopped_in_its_first_epoch_begins_again():
+    with interrupted_after(0):
+        run("train_ssl", *words("train_ssl"))
+    assert Path("out/views.png").exists() and "linear" in train_ssl.main(words("train_ssl"))

@@ -4,14 +4,24 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import QUICK, ROOT, SCRIPTS, on_images, refusal, run, save_folder, save_images, train
+from helpers import (
+    QUICK,
+    SCRIPTS,
+    on_images,
+    refusal,
+    run,
+    save_folder,
+    save_images,
+    train,
+    weights,
+)
 
 import classifiers
+import data
 import probe
+import train_ssl
 from model import Encoder
 from plumbing.dataset import Split
-
-SNIPPET = (ROOT / "docs/your-data.md").read_text("utf-8").split("```python")[-1].split("```")[0]
 
 
 def blobs(n, seed):
@@ -68,13 +78,20 @@ def test_large_images_are_embedded_in_batches_that_training_has_held():
 
 
 def test_knn_equals_a_vote_counted_one_by_one():
-    (f, y), (f_test, _) = blobs(250, 0), blobs(3, 1)
+    (f, y), (f_test, _) = blobs(600, 0), blobs(3, 1)
     for query, votes in zip(f_test, probe.knn(f, y, f_test, 3), strict=True):
         expected = torch.zeros(3)
         cosines = F.cosine_similarity(f, query[None])
         for i in cosines.argsort(descending=True)[:200]:
             expected[y[i]] += torch.exp(cosines[i] / 0.1)
         torch.testing.assert_close(votes, expected, rtol=1e-4, atol=0)
+
+
+def test_a_large_class_does_not_outvote_small_ones():
+    (f, y), (f_test, y_test) = blobs(450, 0), blobs(300, 1)
+    kept = (y == 0) | (torch.arange(450) < 45)  # 150, 15 and 15
+    f, f_test = f + 3 * F.one_hot(y, 6) + 20, f_test + 3 * F.one_hot(y_test, 6) + 20
+    assert probe.accuracy(probe.knn(f[kept], y[kept], f_test, 3), y_test) > 90
 
 
 def test_all_blocks_of_queries_share_one_buffer(monkeypatch):
@@ -143,32 +160,6 @@ def test_a_checkpoint_is_evaluated_on_other_data():
     assert "trained on images" in refusal("probe", "--checkpoint", "out", "--dataset", "table.npz")
 
 
-def test_an_export_has_the_backbones_features_by_file_and_the_docs_load_that_backbone():
-    folder = save_folder("my photos", {".": 5})
-    train("train_ssl", "--dataset", folder, *QUICK[:4], "--epochs", 1, out="runs/mine")
-    assert run("probe", "--checkpoint", "runs/mine", "--export", "f.npz").returncode == 0
-    exported = np.load("f.npz")
-    assert sorted(exported) == ["files_train", "x_train"]
-
-    from PIL import Image
-
-    pixels = np.stack([Image.open(Path(folder, name)) for name in exported["files_train"]])
-    scope = {"x": torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255}
-    exec(SNIPPET, scope)
-    np.testing.assert_allclose(scope["features"].detach(), exported["x_train"], atol=1e-5)
-
-
-@pytest.mark.parametrize("first_cell", [0, 1e9])
-def test_the_docs_scale_a_table_as_the_run_did(first_cell):
-    x = 1000 * np.random.default_rng(0).normal(size=(100, 4))
-    x[0, 0], x[:, 1] = first_cell, 7
-    np.savez("t.npz", x_train=x)
-    train("train_ssl", "--dataset", "t.npz", "--depth", 2, "--epochs", 1, out="runs/mine")
-    run("probe", "--checkpoint", "runs/mine", "--export", "f.npz")
-    exec(SNIPPET, scope := {"x": torch.from_numpy(x)})
-    np.testing.assert_allclose(scope["features"].detach(), np.load("f.npz")["x_train"], atol=1e-5)
-
-
 def test_an_export_keeps_the_labels_is_a_data_set_and_replaces_nothing():
     labels = np.arange(64) % 4 * 5 - 2
     data = save_images("a.npz", y_train=labels, x_test=None, y_test=None)
@@ -178,3 +169,20 @@ def test_an_export_keeps_the_labels_is_a_data_set_and_replaces_nothing():
     assert (exported["y_test"] == labels[exported["rows_test"]]).all()
     assert train("train_ssl", "--dataset", "f.npz", "--epochs", 1, out="table")["test_size"] == 4
     assert "exists" in refusal("probe", "--checkpoint", "out", "--export", data)
+
+
+@pytest.mark.parametrize(("epochs", "measured"), [(2, True), (25, False)])
+def test_only_a_run_of_under_100_steps_gets_the_datas_batchnorm_statistics(epochs, measured):
+    train("train_sup", *on_images("train_sup"), "--image-size", 8, "--epochs", epochs)
+    model = probe.restore(torch.load("out/checkpoint.pt"))
+    x = data.read("a.npz", train_ssl.parse_args(["--image-size", "8"])).train.x / 255
+    mean = model.backbone[:2](x).mean(dim=(0, 2, 3))
+    assert torch.allclose(model.backbone[2].running_mean, mean, atol=1e-5) == measured
+
+
+@pytest.mark.parametrize(("loss", "batches"), [("spectral", 2 * 3), ("ce", 1)])
+def test_a_short_run_on_a_table_gets_them_only_for_its_own_classifier(loss, batches):
+    f, y = blobs(30, 0)
+    np.savez("t.npz", x_train=f, y_train=y)
+    train("train_noisy", "--dataset", "t.npz", "--depth", 1, "--epochs", 3, "--loss", loss)
+    assert weights()["backbone.2.num_batches_tracked"] == batches

@@ -125,3 +125,9 @@ def test_two_experiments_never_share_a_default_folder():
     assert len(set(names)) == len(commands)
     assert all(re.fullmatch(r"runs/[\w.=+-]+", name) for name in names)
     assert out("train_ssl --tau 0.5 --epochs 10 --device cpu --compile") == "runs/ssl-demo"
+
+
+def test_help_begins_with_the_method_and_shows_the_recipes_values():
+    text = " ".join(run("train_noisy", "--help").stdout.split("options:")[1].split())
+    assert re.findall(r"--[a-z]+", text)[1:4] == ["--tau", "--mu", "--noise"]
+    assert "(default: 256 for the demo, 512 for CIFAR)" in text and "None" not in text

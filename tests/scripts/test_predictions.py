@@ -1,6 +1,7 @@
 """Using what was trained: predictions, a target without labels, real noise, and neighbours."""
 
 import csv
+import re
 import shutil
 from pathlib import Path
 
@@ -10,9 +11,10 @@ import torch
 from helpers import QUICK, on_images, refusal, run, save_folder, save_images, train
 from PIL import Image
 
+import classifiers
 import data
 import probe
-from plumbing import export
+from plumbing import export, predictions
 from plumbing.dataset import Split
 
 
@@ -68,7 +70,14 @@ def test_what_begins_like_a_formula_stays_text():
     cells = ["=1+1", "+a", "-2+3", "@x", "\t=1", " =1", "-1", "a=b", 0.5]
     export.write_csv(Path("a.csv"), {"label": cells})
     read = Path("a.csv").read_text(encoding="utf-8-sig").splitlines()[1:]
-    assert read == [f"'{cell}" for cell in cells[:6]] + ["-1", "a=b", "0.5"]
+    assert read == ["'=1+1", "'+a", "'-2+3", "'@x", "'\t'=1", "' =1", "-1", "a=b", "0.5"]
+
+
+@pytest.mark.parametrize("name", ["a;=1+1.jpg", "a; @x", "a\t+1", 'a;"=1"', "a\n=1", "-1\n=1"])
+def test_no_formula_appears_where_a_spreadsheet_splits_at_semicolons_or_tabs(name):
+    export.write_csv(Path("a.csv"), {"row": [0], "file": [name]})
+    cells = re.split("[;\t\r\n]", Path("a.csv").read_text(encoding="utf-8-sig"))
+    assert not any(cell.lstrip(' "').startswith(tuple("=+-@")) for cell in cells)
 
 
 def test_new_rows_get_the_runs_scaling_and_so_does_a_run_that_starts_from_it():
@@ -141,3 +150,63 @@ def test_the_picture_of_neighbours_puts_like_beside_like():
     for top in range(62, len(pixels), 112):  # through the left half of each row
         assert len({*map(tuple, pixels[top, :600])} - {(255, 255, 255)}) == 1
     assert len(np.unique(pixels.reshape(-1, 3), axis=0)) == 4
+
+
+def test_a_training_sample_is_labelled_by_a_probe_that_has_not_seen_its_label():
+    y = np.arange(120) % 3
+    x = np.random.default_rng(0).normal(size=(120, 40)) + 6 * np.eye(3, 40)[y]
+    given = np.r_[(y[:12] + 1) % 3, y[12:]]
+    np.savez("t.npz", x_train=x, y_train=given, x_test=x[-3:] + 1e-3, y_test=y[-3:])
+    train("train_ssl", "--dataset", "t.npz", "--recipe", "fast", "--epochs", 0)
+    assert right(predict("t.npz")[0][:12], y[:12]) > 50
+    train("train_noisy", "--dataset", "t.npz", "--loss", "ce", "--epochs", 0, out="ce")
+    assert "fitted on 120 of these" in predict("t.npz", run_folder="ce")[1]
+
+
+def test_cross_validation_scores_a_sample_without_its_own_label():
+    f = torch.randn(20, 30, generator=torch.Generator().manual_seed(0))
+    y = torch.arange(20) % 2
+    changed = torch.cat([1 - y[:1], y[1:]])
+    first, second = (classifiers.cross_validated(f, labels, 2) for labels in (y, changed))
+    assert torch.equal(first[0], second[0]) and not torch.equal(first, second)
+
+
+def test_features_are_computed_a_block_at_a_time(monkeypatch):
+    train("train_ssl", *on_images("train_ssl"))
+    new = save_images("new.npz", 200, seed=3)
+    whole, sizes, embed = predict(new)[0], [], probe.embed
+    monkeypatch.setattr(predictions, "BLOCK", 70)
+    monkeypatch.setattr(probe, "embed", lambda model, x: sizes.append(len(x)) or embed(model, x))
+    columns = probe.main(["--checkpoint", "out", "--predict", new, "--out", "blocks.csv"])
+    assert max(sizes) == 70 and columns["label"] == [row["label"] for row in whole]
+
+
+def test_a_fault_in_the_new_samples_is_named_as_theirs(monkeypatch):
+    train("train_ssl", *on_images("train_ssl"), "--epochs", 0)
+
+    def error(path):
+        done = run("probe", "--checkpoint", "out", "--predict", path, "--out", "p.csv")
+        assert done.returncode == 1
+        return done.stderr.splitlines()[-1]
+
+    np.savez("one.npz", x_train=np.zeros((16, 16, 3)))
+    np.savez("grey.npz", x_train=np.zeros((16, 16)))
+    assert "image[None]" in error("one.npz") and "image[None]" in error("grey.npz")
+    np.savez("gap.npz", x_train=np.zeros((2, 8, 8)), x_test=np.full((2, 8, 8), np.nan))
+    assert "x_test has nan" in error("gap.npz")
+    Path("bad.png").write_text("no picture")
+    assert "bad.png" in error("bad.png") and "training" not in error("bad.png")
+    monkeypatch.setattr(predictions, "MAX_BYTES", 100)
+    for path in "a.npz", save_folder("new", {"a": 2}):
+        assert "split it" in error(path) and "--limit" not in error(path)
+    Path("a.npz").rename("b.npz")
+    assert re.search("run's data .* --dataset", error("b.npz"))
+
+
+@pytest.mark.parametrize("flags", ["--predict a.npz --out mine.csv", "--export mine.npz"])
+def test_a_file_that_appears_while_probe_works_is_kept(flags, monkeypatch):
+    train("train_ssl", *on_images("train_ssl"), "--epochs", 0)
+    file, check = Path(flags.split()[-1]), export.check
+    monkeypatch.setattr(export, "check", lambda *args: (check(*args), file.write_text("mine")))
+    assert run("probe", "--checkpoint", "out", *flags.split()).returncode == 1
+    assert file.read_text() == "mine" and not list(Path().glob(".*.partial"))

@@ -18,6 +18,8 @@ from helpers import (
     weights,
 )
 
+from plumbing import checkpoints
+
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_with_no_epochs_the_weights_stay_exactly_as_they_are(script):
@@ -63,3 +65,22 @@ def test_weights_that_cannot_be_used_get_one_line_and_are_kept():
     assert "--init out (now" in refusal("train_ssl", *flags, "--init", "other/out", "--out", "more")
     assert "delete" in refusal("train_ssl", *flags, "--init", "out", "--out", "out", "--overwrite")
     assert Path("out/checkpoint.pt").exists() and not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize("wrapper", [None, "state_dict", "model"])
+def test_the_wrappers_of_other_training_programs_are_taken_off(wrapper):
+    inner = {"module.conv1.weight": torch.ones(2)}
+    torch.save({wrapper: inner, "epoch": 3} if wrapper else inner, "w.pth")
+    assert list(checkpoints.read(Path("w.pth"), foreign=True)) == ["conv1.weight"]
+
+
+@pytest.mark.parametrize("start", [b"\x80\x02\0\0\0\0\0\0{}", b"version https://git-lfs"])
+def test_a_file_that_torch_did_not_save_is_named_as_such(start):
+    Path("w.pth").write_bytes(start)
+    line = refusal("train_ssl", *on_images("train_ssl"), "--init", "w.pth")
+    assert "torch.save" in line and "pickled" not in line and "--out" not in line
+
+
+def test_a_run_cannot_start_from_its_own_folder():
+    line = refusal("train_ssl", "--init", "r1", "--out", "r1")
+    assert "another --out" in line and "--overwrite" not in line

@@ -1,0 +1,59 @@
+"""What train_uda.py tells a user who has no labels for the target."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import QUICK, on_images, refusal, run, save_folder, save_images, textures, train
+
+import probe
+
+
+def test_the_mismatch_is_the_least_share_of_errors_that_the_class_shares_allow():
+    labels = torch.tensor([0, 0, 1, 1, 2, 2, 3, 3])
+    assert probe.mismatch(F.one_hot(labels.flip(0)), labels) == 0
+    predicted = torch.tensor([0, 0, 0, 0, 0, 2, 3, 3])  # the three errors are all forced
+    assert probe.mismatch(F.one_hot(predicted), labels) == (predicted != labels).float().mean()
+
+
+def test_a_source_is_scored_on_its_own_test_split_and_a_good_run_gets_no_warning():
+    done = run("train_uda", *on_images("train_uda"), "--epochs", 10, "--out", "out")
+    result = train("train_uda", *on_images("train_uda"), "--epochs", 10)
+    # Both domains have the same test images, so a source scores alike on both.
+    assert result["sources"] == {"a": result["pairs"]["a->b"], "b": result["pairs"]["b->a"]}
+    assert list(result["mismatch"]) == ["a->b", "b->a"] and done.stderr == ""
+    assert " -" not in done.stdout.split("test accuracy")[1]
+
+
+def test_a_target_without_labels_gets_a_mismatch_and_is_named():
+    x, y = textures(128, seed=1)
+    np.savez("new.npz", x_train=x[y == 0])  # all of one class
+    flags = ["--domains", save_images("a.npz"), "new.npz", *QUICK, "--epochs", 6]
+    done = run("train_uda", *flags, "--out", "out")
+    assert train("train_uda", *flags)["mismatch"] == {"a->new": 0.75}
+    assert "no accuracy, on new" in done.stdout
+    for said in done, run("probe", "--checkpoint", "out"):
+        assert "at least 75%" in said.stderr
+
+
+def test_a_source_only_run_announces_only_its_source():
+    said = run("train_uda", *on_images("train_uda"), "--loss", "ce", "--source", "b").stdout
+    assert "\nb alone: 32 train" in said
+
+
+def test_a_target_may_lack_classes_of_the_source():
+    x, y = textures(64, seed=1)
+    np.savez("few.npz", x_train=x[y > 1], y_train=y[y > 1])
+    flags = ["--domains", "few.npz", save_images("a.npz"), *QUICK, "--epochs", 6]
+    assert train("train_uda", *flags, "--source", "a")["pairs"]["a->few"] == 100
+    assert "few lacks: 0, 1" in refusal("train_uda", *flags, "--source", "few")
+
+
+@pytest.mark.parametrize("more", [[], ["--predict", "b", "--out", "p.csv"]])
+def test_a_source_only_classifier_is_not_given_other_class_names(more):
+    domains = [save_folder("a", {"xa": 10, "xb": 10}), save_folder("b", {".": 16})]
+    train("train_uda", "--domains", *domains, "--source", "a", "--loss", "ce", *QUICK)
+    Path("a/xa").rename("a/z")
+    assert "They were: xa, xb" in refusal("probe", "--checkpoint", "out", *more)

@@ -1,0 +1,89 @@
+"""model.load gives the features of probe.py --export, and the docs' programs run."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import QUICK, ROOT, on_images, run, save_folder, textures, train
+from PIL import Image
+
+import model
+
+PAGE = (ROOT / "docs/your-code.md").read_text("utf-8")
+SEARCH, OWN_LOOP = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+
+
+def export(*flags):
+    assert run("probe", "--checkpoint", "out", "--export", "f.npz", *flags).returncode == 0
+    return np.load("f.npz")
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [("train_ssl", ["--output-bn"]), ("train_noisy", ["--loss", "ce"]), ("train_uda", [])],
+)
+def test_ordinary_images_get_the_features_of_the_export(script, flags):
+    train(script, *on_images(script), *flags)
+    Path("mine").mkdir()
+    pixels = np.random.default_rng(0).integers(256, size=(30, 50, 4), dtype=np.uint8)
+    for mode in "RGBA", "RGB", "L", "LA", "P", "1":
+        Image.fromarray(pixels).convert(mode).save(f"mine/{mode}.png")
+    turned = Image.Exif()
+    turned[274] = 6
+    Image.fromarray(pixels[..., :3]).save("mine/phone.jpg", exif=turned)
+    Image.fromarray(pixels).convert("CMYK").save("mine/print.jpg")
+
+    exported, encoder = export("--dataset", "mine"), model.load("out")
+    features = encoder([Image.open(Path("mine", name)) for name in exported["files_train"]])
+    np.testing.assert_allclose(features, exported["x_train"], atol=1e-5)
+    assert not encoder.training and not features.requires_grad
+
+    floats = torch.from_numpy(pixels[..., :3]).permute(2, 0, 1)[None] / 255
+    same = features[list(exported["files_train"]).index("RGB.png")]
+    assert (encoder(floats)[0] - same).norm() < 0.02 * same.norm()  # the resize rounds to bytes
+
+
+@pytest.mark.parametrize("first_cell", [0, 1e9])
+def test_a_tables_rows_are_scaled_as_in_training(first_cell):
+    x = 1000 * np.random.default_rng(0).normal(size=(100, 4))
+    x[0, 0], x[:, 1] = first_cell, 7
+    np.savez("t.npz", x_train=x)
+    train("train_ssl", "--dataset", "t.npz", "--depth", 2, "--epochs", 1)
+    encoder = model.load("out/checkpoint.pt")
+    np.testing.assert_allclose(encoder(x), export()["x_train"], atol=1e-5)
+    for wrong in x[:, :3], x[0], x * np.nan, [Image.new("L", (4, 4))]:
+        with pytest.raises(ValueError, match="N x 4"):
+            encoder(wrong)
+
+
+def test_a_wrong_kind_of_input_is_told_what_is_expected():
+    train("train_ssl", *on_images("train_ssl"), "--epochs", 0)
+    encoder, x = model.load("out"), torch.rand(2, 3, 8, 8)
+    for wrong in (255 * x).byte(), 255 * x, x - 0.5, x[0], x.permute(0, 2, 3, 1), x.numpy(), []:
+        with pytest.raises(ValueError, match="floats in 0 to 1"):
+            encoder(wrong)
+    Image.new("L", (4, 6)).save("turned.tif", tiffinfo={274: 6})
+    with Image.open("turned.tif") as turned:
+        for item, words in ("a.png", "PIL"), (Image.new("I;16", (4, 4)), "8-bit"), (turned, "TIFF"):
+            with pytest.raises(ValueError, match=words):
+                encoder([item])
+
+
+def test_the_docs_search_finds_pictures_of_the_same_kind():
+    folder = save_folder("photos", {"a": 12, "b": 12}, suffix=".jpg")
+    train("train_sup", "--dataset", folder, *QUICK, "--epochs", 8, out="runs/mine")
+    exec(SEARCH.replace("specl.scripts.", ""), scope := {})
+    assert {scope["files"][i].parent.name for i in scope["nearest"]} == {"a"}
+
+
+def test_the_docs_loop_trains_a_backbone_of_ones_own(capsys):
+    torch.manual_seed(0)
+    x = torch.from_numpy(textures(128)[0]).permute(0, 3, 1, 2) / 255
+    layers = [torch.nn.Conv2d(3, 512, 4, 4), torch.nn.ReLU(), torch.nn.AdaptiveAvgPool2d(1)]
+    backbone = torch.nn.Sequential(*layers, torch.nn.Flatten())
+    dataset = torch.utils.data.TensorDataset(x, torch.zeros(128))
+    exec(OWN_LOOP.replace("specl.scripts.", ""), {"backbone": backbone, "dataset": dataset})
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert losses[-1] < losses[0] - 0.2
