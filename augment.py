@@ -67,7 +67,7 @@ def simsiam(images: Tensor, flip: bool = True, scale: float = 1.0, blurred: bool
     images = contrast(images, 1 + jitter * uniform(-0.4, 0.4))
     images = saturation(images, 1 + jitter * uniform(-0.4, 0.4))
     images = hue(images, jitter * uniform(-0.1, 0.1))
-    images = saturation(images, 1 - chance(0.2).float())  # no saturation is grey
+    images = saturation(images, 1 - chance(0.2).float())  # a saturation of 0 is grey
     if blurred:
         images = blur(images, sigma=torch.where(chance(0.5), uniform(0.1, 2.0), 1e-3))
     return images

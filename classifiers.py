@@ -1,7 +1,8 @@
 """The classifiers that judge features: linear, class means (B.6), adaptation's heads, and kNN.
 
-Each is fitted to the features f and labels y of training samples from r classes. It returns class
-scores for the features f_test. None of them is given a test label.
+A classifier is fitted to the features f and labels y of training samples from r classes. It returns
+class scores for the features f_test. class_means differs: it returns the means, and probe.py scores
+with them. No classifier is given a test label.
 """
 
 import math
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from model import sgd
 
-ETA = 0.01  # the eta of Eq. 3.4
+ETA = 0.01  # the eta of Eq. 3.4. The paper gives no value, so this one is our choice.
 
 
 def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
@@ -49,7 +50,8 @@ def ridge(f: Tensor, y: Tensor, f_test: Tensor, r: int, eta: float = ETA) -> Ten
 def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool = False) -> Tensor:
     """Adaptation's --head linear: a linear layer, trained by SGD with the settings of B.4.
 
-    B.4 has one schedule for DomainNet, which large chooses, and one for the digits.
+    B.4 has one schedule for DomainNet, which large chooses, and one for the digits. It does not
+    give the momentum, the cosine decay or the digits' batch size, so those are our choices.
     """
     epochs, batch_size, lr = (100, 2048, 0.1) if large else (10, 512, 0.005)
     torch.manual_seed(0)

@@ -25,19 +25,19 @@ EVERY: dict[str, Any] = {
     "views": "simsiam",
     "blur": True,
     "image_size": 32,
-    "view_scale": 1.0,  # a view has the size of the image
     # Not in the paper. They keep the first steps from collapsing the embeddings (erratum 10).
     "warmup": 0.1,  # the learning rate rises over the first tenth of the run
     "clip": 1.0,  # the largest norm of a gradient
-    # Not in the paper. They set DACL's views and the size of its network (docs/dacl.md).
-    "alpha": 0.9,
-    "rho": 0.1,
-    "sigma": 0.1,
-    "width": 256,
-    "depth": 12,
+    # Not in the paper: settings of our own backbones, and of DACL's views (docs/dacl.md).
+    "view_scale": 1.0,  # a view's side, divided by the image's
+    "alpha": 0.9,  # DACL's mix of two samples keeps at least this share of the first
+    "rho": 0.1,  # the share of values that DACL's binary mix swaps
+    "sigma": 0.1,  # the standard deviation of the gaussian views
+    "width": 256,  # of the backbones mlp and pooled
+    "depth": 12,  # the mlp's number of layers
 }
 RECIPES: dict[str, dict[str, Any]] = {
-    # The paper's (B.2). CIFAR and the digits are small; ImageNet-100 and DomainNet are large.
+    # The paper's (B.2). ImageNet-100 and DomainNet are large. All other images count as small.
     "small images": EVERY | dict(arch="preact18", batch_size=512, epochs=200),
     "large images": EVERY | dict(arch="resnet50", batch_size=1536, epochs=200, image_size=64),
     # Not in the paper: our demo, and a table of numbers.
@@ -99,7 +99,7 @@ def add_noise(dataset: Dataset, rate: float, kind: str, seed: int) -> tuple[Data
 
 # ---- The papers' data sets (B.1). torchvision reads CIFAR, SVHN, MNIST, USPS and Fashion-MNIST.
 
-# Groups of domains. train_uda.py adapts between a group's domains; other scripts take them as one.
+# Groups of domains. train_uda.py adapts between the domains of a group.
 DOMAINS = {
     "demo": ["demo-original", "demo-synthetic"],  # not in the paper: see demo()
     "digits": ["svhn", "mnist", "usps", "mnist-m"],
@@ -155,7 +155,10 @@ def domainnet(folder: Path, domain: str) -> tuple[Listing, Listing, list[str]]:
 
 
 def demo(name: str, size: int, limit: int | None) -> Dataset:
-    """10,000 images of Fashion-MNIST. Every other one is in "demo-synthetic", recoloured."""
+    """The demo is 10,000 grey images of Fashion-MNIST.
+
+    demo-original is half of them. demo-synthetic is the other half, recoloured.
+    """
     content = arrays.load(Path(__file__).parent / "assets" / "demo.npz")
     if name != "demo":
         first = DOMAINS["demo"].index(name)
@@ -185,7 +188,7 @@ def read(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
     root, size, limit = Path(os.path.expanduser(args.data_dir)), args.image_size, args.limit
     if name in DEMOS:
         return demo(name, size, limit)
-    if name in DOMAINS:
+    if name in DOMAINS:  # a group's domains, as one data set
         return union([read(domain, args) for domain in DOMAINS[name]])
     if name in downloads.SOURCES:  # torchvision's
         return arrays.build(name, downloads.fetch(name, root), size, limit)

@@ -80,7 +80,7 @@ def projection(widths: Sequence[int], output_bn: bool) -> nn.Sequential:
 
 
 class Centre(nn.Module):
-    """Each backbone's first layer. It shifts and scales pixels to about mean 0 and variance 1."""
+    """The image backbones' first layer. It brings pixels to about mean 0 and variance 1."""
 
     def forward(self, images: Tensor) -> Tensor:
         # Channels-last is faster, but on MPS it spoils BatchNorm's gradient before torch 2.14.
@@ -186,10 +186,9 @@ def mlp(inputs: int, width: int, depth: int) -> nn.Sequential:
 class Muon(torch.optim.Optimizer):
     """SGD with momentum, but each step is made about orthogonal first (Jordan et al., 2024).
 
-    That sets all singular values of the step to about 1. So a layer learns as fast in the weak
-    directions of its gradient as in the strong ones. In place of weight decay, each matrix of
-    weights is held at a fixed norm. torch.optim.Muon does not suit us: it takes no convolutions,
-    and always computes in bf16.
+    That brings the step's singular values closer together. So a layer also learns in the weak
+    directions of its gradient. In place of weight decay, each matrix of weights is held at a fixed
+    norm. torch.optim.Muon does not suit us: it takes no convolutions, and always computes in bf16.
     """
 
     def __init__(self, weights: Iterable[Any], lr: float, dtype: torch.dtype = torch.float32):
@@ -215,14 +214,15 @@ class Muon(torch.optim.Optimizer):
 def orthogonalise(x: Tensor) -> Tensor:
     """Three steps of Newton-Schulz: X <- a X + (b G + c G^2) X, where G = X X^T.
 
-    A step maps each singular value s to a s + b s^3 + c s^5. That moves values below 1 toward 1.
+    A step maps each singular value s to a s + b s^3 + c s^5. Small values grow about 3.4 times
+    in a step, and large ones stay between about 0.7 and 1.2.
     """
     if len(x) > x.shape[1]:
         return orthogonalise(x.T).T  # the same result, with a smaller G
     a, b, c = 3.4445, -4.7750, 2.0315
     for _ in range(3):
-        # addmm(M, A, B, beta, alpha) is beta M + alpha A B, in one operation.
         g = x @ x.T
+        # addmm(M, A, B, beta, alpha) is beta M + alpha A B, in one operation.
         polynomial = torch.addmm(g, g, g, beta=b, alpha=c)  # b G + c G^2
         x = torch.addmm(x, polynomial, x, beta=a)  # a X + (b G + c G^2) X
     return x

@@ -52,7 +52,7 @@ def embed(model: Encoder, split: Split) -> Tensor:
     live("")
     model.train(training)
     if not features.sum(dim=1).isfinite().all():
-        raise Mistake("some features are not finite: has the data other units than in training?")
+        raise Mistake("some features are not finite: is the data in the training data's units?")
     return features
 
 
@@ -80,7 +80,7 @@ def score(
     z_test = project(model, f_test)
     logits = z_test if own_head else linear(f, y, f_test, r, live)  # B.3
 
-    means = class_means(project(model, f), y, r)  # B.6: the nearest class mean wins
+    means = class_means(project(model, f), y, r)  # B.6: the largest inner product with a mean wins
     closeness = (z_test @ means.T).masked_fill(y.bincount(minlength=r) == 0, -torch.inf)
 
     asked = torch.randperm(len(f_test), generator=torch.Generator().manual_seed(0))[:KNN_QUERIES]
@@ -176,7 +176,7 @@ def draw_neighbours(model: Encoder, train: Split, path: Path) -> None:
 def predictor(
     model: Encoder, dataset: Dataset, own_head: bool, args: Namespace
 ) -> Callable[[Tensor], Tensor]:
-    """A function from features to class probabilities, by the classifier of the run's accuracy."""
+    """Fit the classifier that the run reports, as a function from features to probabilities."""
     r = len(dataset.classes)
     if own_head or (args.domains and args.loss in BASELINES):
         return lambda f: project(model, f).softmax(dim=1)
@@ -279,7 +279,7 @@ def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
     probing.check_unchanged(dataset, checkpoint, args)
     own_head = args.loss in BASELINES and dataset.classes == checkpoint["classes"]
     if own_head:
-        say("linear is the run's own classifier")
+        say("the accuracy called linear is that of the run's own classifier")
     return dataset, own_head
 
 
@@ -305,8 +305,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
 
     # ---- The run. args are its flags, with those of this command in their place.
     checkpoint = checkpoints.read(Path(given.checkpoint).expanduser())
-    args = probing.combine(settings(checkpoint), given, epochs_done=len(checkpoint["log"]))
     model = restore(checkpoint)
+    args = probing.combine(settings(checkpoint), given, epochs_done=len(checkpoint["log"]))
     edited = weights.warn_if_edited(model, checkpoint)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
 
@@ -319,7 +319,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         dataset = union(list(domains.values()))
     else:
         dataset, own_head = load(checkpoint, args)
-        if args.loss in BASELINES:  # its head knows only the source, so fit a linear probe
+        if args.loss in BASELINES:  # a source-only classifier does not suit other data: fit a probe
             args.domains = None
 
     # ---- Predict or evaluate, and export

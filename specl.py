@@ -54,8 +54,9 @@ def infonce_loss(
     tau: float = 0.0,
     temperature: float = 0.5,
 ) -> Tensor:
-    """InfoNCE with the margin of Eq. A.1, which gives each positive pair the weight 1 - tau.
+    """InfoNCE with the margin of Eq. A.1, which is added to the logits of the negative pairs.
 
+    That is the same as giving each positive pair the weight 1 - tau.
     tau = 0 is SimCLR's loss and, with labels, SupCon's L_out (Khosla et al., 2020).
     """
     if z1.ndim != 2 or z1.shape != z2.shape or len(z1) == 0:
@@ -117,7 +118,7 @@ def decompose(f1: Tensor, f2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         f1, f2 = f.chunk(2)
         identity = torch.eye(f.shape[1], dtype=f.dtype, device=f.device)
         r0 = (f1 - f2).square().sum(dim=1).mean()  # 0 if the two views agree
-        r1 = (f.T @ f / len(f) - identity).square().sum()  # 0 if all directions are used alike
+        r1 = (f.T @ f / len(f) - identity).square().sum()  # 0 if E[f f^T] is the identity
         r2 = f.mean(dim=0).square().sum()  # 0 if the mean is zero
         return r0, r1, r2
 
@@ -156,7 +157,7 @@ def gce_loss(logits: Tensor, labels: Tensor, *, q: float = 0.7) -> Tensor:
     return (-torch.expm1(q * log_p) / q).mean()
 
 
-# ---- Not in the paper: the figures in a run's log, and a formula that predicts them
+# ---- Not in the paper: the numbers in a run's log, and a formula that predicts them
 
 
 @torch.no_grad()
@@ -178,11 +179,12 @@ def diagnostics(z1: Tensor, z2: Tensor) -> dict[str, Tensor]:
 
 
 def optimal_shares(eigenvalues: Tensor, d: int, *, tau: float = 0.0, mu: float = 10.0) -> Tensor:
-    """How the eigenvectors of a graph share d-dimensional embeddings, at spectral_loss's minimum.
+    """The share of the embeddings that lies along each eigenvector, at spectral_loss's minimum.
 
     Give the eigenvalues of the normalised graph of positive pairs. The first must be the 1 that
-    belongs to the constant vector. The result p has a share for each, and for d more eigenvalues
-    of 0. p[0] predicts r2, and 1 / sum(p**2) predicts rank. docs/theory.md derives the formula.
+    belongs to the constant vector. d is the embeddings' dimension. The result p has a share for
+    each eigenvalue, and for d more eigenvalues of 0. p[0] predicts r2, and 1 / sum(p**2) predicts
+    rank. docs/theory.md derives the formula.
     """
     gain = F.pad(eigenvalues.to(torch.promote_types(eigenvalues.dtype, torch.float32)), (0, d))
     gain[0] -= mu * tau  # tau only lowers the constant vector's eigenvalue

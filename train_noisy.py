@@ -9,7 +9,8 @@ We make some training labels wrong. The network and the final classifier see onl
 
 The paper's settings (B.2) are the defaults on CIFAR and the digits: PreAct-ResNet-18, batches of
 512, and 200 epochs of SGD at a learning rate of 0.1, with cosine decay and a weight decay of 5e-4.
-The demo takes a small network for 10 epochs. RECIPES in data.py holds all of these numbers.
+We add a warm-up and gradient clipping, and do not mirror digits. The demo takes a small network
+for 10 epochs. RECIPES in data.py holds all of these numbers.
 
 The same command continues an interrupted run. After editing the code, add --overwrite to restart.
 """
@@ -42,8 +43,13 @@ from specl import diagnostics, focal_loss, gce_loss, infonce_loss, spectral_loss
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = data.training_flags(__doc__, ARCHS, augment.VIEWS)
     add = parser.add
-    add("--tau", 0.5, "the zero-mean regularisation; 0 turns it off", type=NOT_NEGATIVE)
-    add("--mu", 10.0, "the weight of the spectral loss's push against its pull", type=POSITIVE)
+    add("--tau", 0.5, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
+    add(
+        "--mu",
+        10.0,
+        "the weight of the loss's term that pushes all pairs apart (B.2)",
+        type=POSITIVE,
+    )
     add("--noise", 0.4, "the share of training labels that we make wrong", type=FRACTION)
     add(
         "--noise-type",
@@ -58,7 +64,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         " the focal loss or generalised cross-entropy",
         choices=["spectral", "infonce", "ce", "focal", "gce"],
     )
-    add("--temperature", 0.5, "InfoNCE divides its cosines by this", type=POSITIVE)
+    add("--temperature", 0.5, "InfoNCE divides cosines by this; our choice", type=POSITIVE)
     add("--ssl-weight", 1.0, "the weight of L_ssl, the loss without labels", type=NOT_NEGATIVE)
     add("--sup-weight", 0.5, "the weight of L_sup, the loss with labels", type=NOT_NEGATIVE)
     args = parser.parse_args(argv)
@@ -113,19 +119,20 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     look.report_noise(dataset, args, noise_rate, is_users=args.dataset not in data.NAMES)
     train = data.labelled_samples(dataset).to(device)
     labels = train.labels  # the noisy ones
-    args.batch_size = fit_batch_size(train, args)  # counted over all processes
+    # The batch size counts all processes together. A default one shrinks if the data is smaller.
+    args.batch_size = fit_batch_size(train, args)
     steps = args.epochs * (len(train) // args.batch_size)
     (view,) = augment.choose(
         args.views,
         flip=args.flip,
         scale=args.view_scale,
         blurred=args.blur,
-        alpha=args.alpha,  # this and the next two are for DACL's views
+        alpha=args.alpha,  # not in the paper: the last three are for DACL, which mixes two samples
         rho=args.rho,
         sigma=args.sigma,
     )
 
-    # ---- Network (B.2)
+    # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.
     torch.manual_seed(args.seed)
     baseline = args.loss in probe.BASELINES  # then the head is a classifier
     classes = len(dataset.classes) if baseline else None
@@ -139,6 +146,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     )
     if args.init and not flags.begun(args):  # not in the paper: start from trained weights
         probe.initialise(model, args, dataset.classes)
+    # Not in the paper: the channels-last memory format makes convolutions faster.
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
 
     # Not in the paper: network is the same model, wrapped for several GPUs and for speed.
@@ -165,6 +173,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 
     # Open the run's folder. If the run was interrupted, this loads its checkpoint.
+    # leave=False: if the run is finished already, return its result, and do not exit Python.
     run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler, leave=False)
     if run.result:  # the run has been finished before
         return run.result
@@ -172,9 +181,11 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     with run:
         # ---- THE METHOD (B.5)
         for epoch in range(run.epoch, args.epochs):
-            for x, rows in batches(train, epoch, args):  # this process's part of a batch
+            # batches shuffles and seeds each epoch, drops a last, smaller batch, and gives each
+            # process its own part of every batch.
+            for x, rows in batches(train, epoch, args):
                 view1, view2 = view(x), view(x)  # a positive pair
-                # Without autocast's cache, the two views' gradients are summed in float32.
+                # cache_enabled=False makes PyTorch add the two views' gradients in float32.
                 with torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False):
                     z1, z2 = network(view1), network(view2)
                 # The loss compares all pairs in the batch, so collect every process's rows.
@@ -186,13 +197,16 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 optimizer.zero_grad()
                 scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
-                # Not in the paper. It keeps the first steps from collapsing the embeddings.
+                # Not in the paper: clip the gradient, unless --clip is 0. Otherwise the first
+                # steps can send all samples to one embedding.
                 nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
                 terms = {} if baseline else diagnostics(z1, z2)
-                runs.record(run, loss, **terms)  # for the log
+                # Log the step. In a run of under 100 steps, this also measures BatchNorm's
+                # statistics anew after each epoch, which is not in the paper.
+                runs.record(run, loss, **terms)
 
             # Table 11 averages the accuracy of the last five epochs. Log four of them here. The
             # fifth is evaluated after the loop.

@@ -1,19 +1,20 @@
 """Unsupervised domain adaptation by contrastive pre-training (Section 3.2, B.4; Tables 2, 10).
 
-    # The demo has two domains: Fashion-MNIST in its own colours, and recoloured.
+    # The demo has two domains: Fashion-MNIST in grey, and recoloured.
     python train_uda.py --recipe fast --width 128 --epochs 20 --tau 0.1
-    # The baseline to beat: training on the source alone, for as many steps.
+    # The baseline to beat: training on the source alone (the paper's ERM), for as many steps.
     python train_uda.py --recipe fast --width 128 --epochs 42 --loss ce --source demo-original
     # The paper's scale, for a GPU.
     torchrun train_uda.py --dataset digits --head linear
 
 We have labels in one domain, the source, and want to classify another, the target. First pre-train
 on all domains without labels. Then fit a classifier on the source's features, and test it on the
-target's. With the demo's default settings, the pre-training is too short for this to work.
+target's. Without flags the demo is too short to adapt, so use the first command above.
 
 The paper's settings (B.2) are the defaults on CIFAR and the digits: PreAct-ResNet-18, batches of
 512, and 200 epochs of SGD at a learning rate of 0.1, with cosine decay and a weight decay of 5e-4.
-The demo takes a small network for 10 epochs. RECIPES in data.py holds all of these numbers.
+We add a warm-up and gradient clipping, and do not mirror digits. The demo takes a small network
+for 10 epochs. RECIPES in data.py holds all of these numbers.
 
 The same command continues an interrupted run. After editing the code, add --overwrite to restart.
 """
@@ -46,8 +47,13 @@ from specl import diagnostics, infonce_loss, spectral_loss
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = data.training_flags(__doc__, ARCHS, augment.VIEWS)
     add = parser.add
-    add("--tau", 0.5, "the zero-mean regularisation; 0 turns it off", type=NOT_NEGATIVE)
-    add("--mu", 10.0, "the weight of the spectral loss's push against its pull", type=POSITIVE)
+    add("--tau", 0.5, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
+    add(
+        "--mu",
+        10.0,
+        "the weight of the loss's term that pushes all pairs apart (B.2)",
+        type=POSITIVE,
+    )
     add(
         "--loss",
         "spectral",
@@ -55,7 +61,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         " on the labels of --source, which Table 10 calls ERM",
         choices=["spectral", "infonce", "ce"],
     )
-    add("--temperature", 0.5, "InfoNCE divides its cosines by this", type=POSITIVE)
+    add("--temperature", 0.5, "InfoNCE divides cosines by this; our choice", type=POSITIVE)
     add(
         "--domains",
         None,
@@ -66,8 +72,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add(
         "--head",
         "ridge",
-        f"the classifier fitted on the source: ridge is Eq. 3.4 with eta = {probe.ETA}, and linear"
-        " is trained as in B.4. probe.py --head tries the other one on a finished run",
+        "the classifier that is fitted on the source. The paper's experiments use linear (B.4)."
+        f" ridge is that of its theory (Eq. 3.4), with our eta of {probe.ETA}."
+        " probe.py --head tries the other one on a finished run",
         choices=["ridge", "linear"],
     )
     args = parser.parse_args(argv)
@@ -109,25 +116,26 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     domains = data.load_domains(args)
     sources_and_targets(domains, args.source)  # stop before training if no source has labels
     baseline = args.loss == "ce"
-    if baseline:  # a plain classifier, which sees the source and its labels, and no other domain
+    if baseline:  # source only (ERM): a plain classifier, which sees no other domain
         dataset = domains[args.source]
         train = data.labelled_samples(dataset).to(device)
     else:  # the paper's method, which sees all domains, and no labels
         dataset = union(list(domains.values()))
         train = data.all_samples(dataset).to(device)
-    args.batch_size = fit_batch_size(train, args)  # counted over all processes
+    # The batch size counts all processes together. A default one shrinks if the data is smaller.
+    args.batch_size = fit_batch_size(train, args)
     steps = args.epochs * (len(train) // args.batch_size)
     (view,) = augment.choose(
         args.views,
         flip=args.flip,
         scale=args.view_scale,
         blurred=args.blur,
-        alpha=args.alpha,  # this and the next two are for DACL's views
+        alpha=args.alpha,  # not in the paper: the last three are for DACL, which mixes two samples
         rho=args.rho,
         sigma=args.sigma,
     )
 
-    # ---- Network (B.2)
+    # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.
     torch.manual_seed(args.seed)
     classes = len(dataset.classes) if baseline else None  # a baseline's head is a classifier
     model = Encoder(
@@ -140,6 +148,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     )
     if args.init and not flags.begun(args):  # not in the paper: start from trained weights
         probe.initialise(model, args, dataset.classes)
+    # Not in the paper: the channels-last memory format makes convolutions faster.
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
 
     # Not in the paper: network is the same model, wrapped for several GPUs and for speed.
@@ -166,6 +175,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 
     # Open the run's folder. If the run was interrupted, this loads its checkpoint.
+    # leave=False: if the run is finished already, return its result, and do not exit Python.
     run = runs.start(
         args, dataset, [view], model, optimizer, schedule, scaler, leave=False, train=train
     )
@@ -175,9 +185,11 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     with run:
         # ---- THE METHOD (B.4): pre-train on all domains (Eq. B.1)
         for epoch in range(run.epoch, args.epochs):
-            for x, rows in batches(train, epoch, args):  # this process's part of a batch
+            # batches shuffles and seeds each epoch, drops a last, smaller batch, and gives each
+            # process its own part of every batch.
+            for x, rows in batches(train, epoch, args):
                 view1, view2 = view(x), view(x)  # a positive pair
-                # Without autocast's cache, the two views' gradients are summed in float32.
+                # cache_enabled=False makes PyTorch add the two views' gradients in float32.
                 with torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False):
                     z1, z2 = network(view1), network(view2)
                 # The loss compares all pairs in the batch, so collect every process's rows.
@@ -193,16 +205,19 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 optimizer.zero_grad()
                 scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
-                # Not in the paper. It keeps the first steps from collapsing the embeddings.
+                # Not in the paper: clip the gradient, unless --clip is 0. Otherwise the first
+                # steps can send all samples to one embedding.
                 nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
                 terms = {} if baseline else diagnostics(z1, z2)
-                runs.record(run, loss, **terms)  # for the log
-            runs.end_epoch(run)  # prints a line, and saves a checkpoint
+                # Log the step. In a run of under 100 steps, this also measures BatchNorm's
+                # statistics anew after each epoch, which is not in the paper.
+                runs.record(run, loss, **terms)
+            runs.end_epoch(run)  # prints a line; saves a checkpoint, at most once a minute
 
-        # ---- Evaluation (B.4): fit a head on each source, and test it on the other domains
+        # ---- Evaluation (B.4): fit a classifier on each source, and test it on the others
         if not is_main():  # only the first process evaluates
             return {}
         probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper

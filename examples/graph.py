@@ -10,7 +10,7 @@ from matplotlib.collections import LineCollection
 from torch import Tensor, nn
 
 EPSILON = 0.6  # the share of the positive pairs that are drawn at random: the wrong connections
-TAU = 0.6  # the zero-mean regularisation, on the scale of the paper's theorems
+TAU = 0.6  # the zero-mean regularisation. TAU = EPSILON cancels the wrong connections exactly.
 
 # %% Three clouds of points. Think of a cloud as a class, and of a point as a view of an image.
 torch.manual_seed(0)
@@ -27,13 +27,14 @@ for _ in range(100):  # rescale until each row sums to 1 / N, so that all points
 noisy = (1 - EPSILON) * clean + EPSILON / N**2  # wrong connections join any two points alike
 
 
-# %% The exact answer: the three top eigenvectors, after tau is taken off every edge
+# %% The exact answer: the three top eigenvectors, after tau / N^2 is taken off every edge
 def solve(graph: Tensor, tau: float) -> tuple[Tensor, Tensor]:
     """All eigenvalues, the largest first, and the N x 3 embeddings that minimise the loss."""
-    values, vectors = torch.linalg.eigh(N * (graph - tau / N**2))
+    values, vectors = torch.linalg.eigh(N * (graph - tau / N**2))  # N * graph has rows of sum 1
     values, vectors = values.flip(0), vectors.flip(1)
     vectors = vectors * vectors[0].sign()  # an eigenvector's sign is arbitrary, so fix it
-    return values, vectors[:, :3] * (N * values[:3].clamp(min=0)).sqrt()
+    vectors = vectors * N**0.5  # now each has a mean square of 1
+    return values, vectors[:, :3] * values[:3].clamp(min=0).sqrt()
 
 
 # %% A network finds the same answer by minimising the loss. It computes no eigenvector.
@@ -97,7 +98,7 @@ for row, (name, (graph, tau)), result in zip(rows, cases.items(), results, stric
     edges.scatter(*points.T, c=colours, s=7, zorder=2)
     edges.set_ylabel(name, size=14, weight="bold")
 
-    bars = spectrum.bar(range(1, 6), values[:5], color=["0.25"] * 3 + ["0.8"] * 2)
+    bars = spectrum.bar(range(1, 6), values[:5].tolist(), color=["0.25"] * 3 + ["0.8"] * 2)
     spectrum.bar_label(bars, fmt="%.2f", size=9)
     spectrum.set(ylim=(0, 1.15), xlabel="the dark three are used")
 
@@ -120,8 +121,8 @@ for row, (name, (graph, tau)), result in zip(rows, cases.items(), results, stric
     plane.scatter(*flat.T, c=colours[:200], s=10)
     for tip in flat.view(2, 100, 2).mean(dim=1):
         plane.plot([0, tip[0]], [0, tip[1]], color="0.25")
-    plane.text(1.2, 1.5, f"{angles[0]:.0f}°", size=22)
-    plane.set(xlim=(-0.3, 2), ylim=(-0.3, 2))
+    plane.text(1.0, 1.5, f"{angles[0]:.0f}°", size=22)
+    plane.set(xlim=(-0.7, 1.9), ylim=(-0.5, 2.1))
 
     for ax, shape in zip(row, [1, 1.1, 1 / 3, 1.1, 1], strict=True):
         ax.set(xticks=[], yticks=[], box_aspect=shape, frame_on=False, anchor="N")

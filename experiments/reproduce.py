@@ -8,9 +8,9 @@ Finished runs are skipped, interrupted ones continue, and tables share the runs 
 common. Any other flag, such as --data-dir, goes to the scripts. After editing the code, add
 --overwrite to train again.
 
-To compare values of tau fairly, add --output-bn --clip 0. Our default clip shortens far more steps
-at a large tau than at tau = 0. The paper does not say how its head ends or whether it warms up.
-With these flags the head ends in a BatchNorm, and the warm-up stays, as in HaoChen et al. (2021).
+To compare values of tau fairly, add --output-bn --clip 0. Gradient clipping slows training more at
+a large tau than at tau = 0. With these flags the head ends in a BatchNorm, and the warm-up stays.
+Both are as in HaoChen et al. (2021); the paper is silent about them.
 
 Each run is one process. For several GPUs, take the lines of --dry-run, and write
 `torchrun --nproc-per-node gpu` in place of python.
@@ -57,7 +57,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     for name, kind in FILTERS.items():
         add(f"--{name}", None, f"only these values of {name} (default: all)", nargs="+", type=kind)
     add("--seed", [0, 1, 2], "the seeds to average over", nargs="+", type=flags.between(int, 0))
-    add("--runs", "runs", "the folder of the runs. With --report, docs/results.jsonl gives ours")
+    add("--runs", "runs", "the folder of the runs; for ours, give docs/results.jsonl and --report")
     add("--dry-run", False, "print the commands of unfinished runs", action="store_true")
     add("--report", False, "print the table as far as it is run", action="store_true")
     args, extra = parser.parse_known_args(argv)
@@ -82,15 +82,20 @@ def plan(grid: Table, args: Namespace) -> Cells:
             known = ", ".join(sorted(map(str, values)))
             raise Mistake(f"this table has no cell with --{name} {missing.pop()}; it has {known}")
     cells: Cells = {}
+    passed = {word.partition("=")[0] for word in args.extra if word.startswith("--")}
     for row, row_flags in grid.rows.items():
+        clashes = passed.intersection(row_flags.split())
+        if clashes and row != "untrained":
+            warn(f"the row {row} keeps its own {' and '.join(sorted(clashes))}: {row_flags}")
         for column, (start, key) in grid.columns.items():
-            script, *words = f"{start} {row_flags.format(source=key.partition('->')[0])}".split()
+            own = row_flags.format(source=key.partition("->")[0]).split()
+            script, *words = *start.split(), *own
             if not wanted(words, args):
                 continue
             cells[row, column] = []
             for seed in dict.fromkeys(args.seed):
-                # The untrained row keeps its --epochs 0, even if the user passes --epochs.
-                last = row_flags.split() if row == "untrained" and args.extra else []
+                # A row keeps its own flags, or it would no longer be what its label says.
+                last = own if clashes else []
                 argv = [*words, "--seed", str(seed), *args.extra, *last]
                 name = Path(importlib.import_module(script).parse_args(argv).out).name
                 cells[row, column].append([script, *argv, "--out", str(Path(args.runs, name))])

@@ -111,7 +111,7 @@ def setting_name(key: str) -> str:
 def shown(value: Any) -> str:
     if isinstance(value, list):
         return " + ".join(map(shown, value))
-    return f"{value:g}" if isinstance(value, float) else Path(str(value)).name
+    return f"{value:g}" if isinstance(value, float) else "/".join(Path(str(value)).parts[-2:])
 
 
 def values_of(runs: list[Run], key: str) -> list[str]:
@@ -191,9 +191,12 @@ def draw_accuracies(runs: list[Run], differing: list[str]) -> Figure:
     varied = [key for key in differing if key != "seed"]
     along = max(varied, key=lambda key: len(values_of(runs, key)), default="")
     places = values_of(runs, along)
+    # Runs with equal flags, as from before and after an edit, are not seeds: each gets a line.
+    are_distinct = len({describe(run, differing) for run in runs}) == len(runs)
+    others = [key for key in varied if key != along]
     groups: dict[str, list[Run]] = {}
     for run in runs:
-        groups.setdefault(describe(run, [key for key in varied if key != along]), []).append(run)
+        groups.setdefault(describe(run, others) if are_distinct else run.name, []).append(run)
 
     keys = [key for key in ACCURACIES if any(key in run.accuracies for run in runs)]
     fig = figure(3.7 * len(keys) + 1, 3.6 + 0.22 * len(groups))
@@ -212,7 +215,7 @@ def draw_accuracies(runs: list[Run], differing: list[str]) -> Figure:
         ax.set_xticks(range(len(places)), places, parse_math=False)
         ax.set_xlim(-0.5, len(places) - 0.5)
         tidy(ax, ACCURACIES[key], setting_name(along), "test accuracy, %")
-    if "seed" in differing:
+    if "seed" in differing and are_distinct:
         fig.suptitle("Mean and standard deviation over seeds")
     if len(groups) > 1:
         add_legend(fig, list(lines.values()), list(lines))

@@ -52,7 +52,8 @@ def shapes(path: Path) -> dict[str, tuple[int, ...]]:
     if problem := misshapen(found):
         raise Mistake(f"{path}: {problem}")
     if size > MAX_BYTES:
-        raise Mistake(f"{path} holds {size / 2**30:.1f} GiB, over our 16: save fewer or as bytes")
+        remedy = "save fewer samples, or save images as uint8"
+        raise Mistake(f"{path} holds {size / 2**30:.1f} GiB, and the limit is 16: {remedy}")
     return found
 
 

@@ -179,7 +179,9 @@ def size_in_bytes(count: int, shape: tuple[int, ...], itemsize: int) -> int:
 def check_size(source: str, count: int, shape: tuple[int, ...], itemsize: int = 1) -> None:
     if (size := size_in_bytes(count, shape, itemsize)) > MAX_BYTES:
         flags = "--limit or a lower --image-size" if len(shape) > 1 else "--limit"
-        raise Mistake(f"{source} would take {size / 2**30:.1f} GiB, over our 16: use {flags}")
+        raise Mistake(
+            f"{source} would take {size / 2**30:.1f} GiB, and the limit is 16: use {flags}"
+        )
 
 
 def join(splits: list[Split]) -> Split:

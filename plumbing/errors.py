@@ -76,7 +76,7 @@ def launch(main: Callable[[], object]) -> None:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or CPU_OOM in str(error):
             sys.exit(
                 "error: out of memory: use a lower --batch-size, a --limit or a smaller model."
-                " If a GPU has done all the epochs, add --device cpu to evaluate them."
+                " If only the evaluation failed, run the same command with --device cpu."
             )
         if "InvalidCxxCompiler" in repr(error):
             sys.exit("error: --compile needs a C++ compiler; install one, or leave the flag out")

@@ -21,8 +21,8 @@ from plumbing.errors import Mistake, warn
 # A run may be continued with other values for these. All other flags are its settings.
 FREE = ("data_dir", "device", "compile", "out", "overwrite", "batch_size_given", "defaults")
 
-# In a copy of a script, a student may have given one of our names to a flag of their own.
-# So plumbing reads these names through `ours`.
+# A student's copy of a script may define a flag of its own with one of these names. Plumbing must
+# then ignore that flag. So it reads these names through the function `ours`, which returns None.
 NEW_IN_0_2_0 = ("overwrite", "init", "recipe", "optimizer", "view_scale", "blur", "defaults")
 SCRIPTS_WITHOUT = {
     "domains": ("train_ssl", "train_sup", "train_noisy"),
@@ -112,7 +112,13 @@ def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
         " domainnet-<domain>",
     )
     add("--data-dir", "datasets", "the folder in which data sets are downloaded and cached")
-    add("--limit", None, "train on a random sample of this size (default: all)", type=LIMIT)
+    add(
+        "--limit",
+        None,
+        "keep at most this many labelled and this many unlabelled training samples of each data"
+        " set (default: all)",
+        type=LIMIT,
+    )
     add("--image-size", None, "resize images to this side, in pixels", type=between(int, 8, 4096))
 
     parser.group("network")
@@ -140,7 +146,7 @@ def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
 
     parser.group("files and hardware")
     add("--out", None, "the run's folder (default: under runs/, named after the settings)")
-    add("--device", "auto", "auto takes the first of the others that works", choices=DEVICES)
+    add("--device", "auto", "auto tries cuda, then mps, then cpu", choices=DEVICES)
     add(
         "--precision",
         "auto",
@@ -178,7 +184,7 @@ def training(
     add(
         "--recipe",
         "paper",
-        "the defaults of the other flags. paper is the paper's settings, plus a warm-up and a clip."
+        "chooses the other flags' defaults. paper is B.2, plus a warm-up and gradient clipping."
         " fast is ours, for a laptop",
         choices=recipes,
     )

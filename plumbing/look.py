@@ -117,14 +117,14 @@ def blank_images(dataset: Dataset) -> str:
     if len(shades) <= 0.02 * total:
         return ""
     if np.mean(shades) > 200:
-        cause = "white on a transparent ground? Use a dark one"
+        cause = "white on a transparent background? Save them on a dark one"
     else:
         cause = "16-bit or float values that use little of their range? Stretch them to 0 to 255"
     return f"{len(shades):,} of {total:,} images are blank, or nearly. Are they {cause}"
 
 
 def copies_in_test(dataset: Dataset) -> int:
-    """How many test samples are also training samples, or 0 if chance or 1% explains them."""
+    """How many test samples are also in training. Under 1%, or as few as by chance, counts as 0."""
     test = dataset.test.x.numpy()
     if len(test) == 0:
         return 0

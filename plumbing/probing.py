@@ -14,7 +14,7 @@ def parse_args(doc: str | None, argv: list[str] | None, locate: Callable[[str], 
     parser = flags.Parser(doc)
     add, own = parser.add, " (default: the run's)"
     add("--checkpoint", None, "a run's folder, or its checkpoint.pt", required=True)
-    add("--device", "auto", "auto takes the first of the others that works", choices=flags.DEVICES)
+    add("--device", "auto", "auto tries cuda, then mps, then cpu", choices=flags.DEVICES)
 
     parser.group("the data on which the probes are fitted and tested")
     add("--dataset", None, "a name, a folder or an .npz, as in training" + own, type=locate)
@@ -53,6 +53,8 @@ def combine(trained: dict[str, Any], given: Namespace, epochs_done: int) -> Name
     """The run's flags, with those that were given to probe.py in their place."""
     if (given.domains or given.source) and not trained["domains"]:
         raise Mistake("--domains and --source are for a run of train_uda.py; use --dataset")
+    if given.head and (not trained["domains"] or trained["loss"] == "ce"):
+        warn("--head has no effect here: it is for a run of train_uda.py that was pre-trained")
     changes = {key: value for key, value in vars(given).items() if value is not None}
     args = Namespace(**trained | changes | {"out": None, "init": None})
     if epochs_done < args.epochs:

@@ -94,7 +94,8 @@ def transfer_summary(result: dict[str, Any]) -> str:
     lines = [transfer_table(result)] if accuracies(result) else []
     if mismatches := result.get("mismatch"):
         values = ", ".join(f"{one_line(pair)} {value:.2f}" for pair, value in mismatches.items())
-        lines.append(f"mismatch (0 is best; it needs no target labels): {values}")
+        meaning = "how far the predicted classes' shares are from the source's; 0 is best"
+        lines.append(f"mismatch: {values} ({meaning})")
     names, cells = result.get("domains", []), accuracies(result)
     unscored = [one_line(b) for b in names if not any(f"{a}->{b}" in cells for a in names)]
     if unscored and "sources" in result:

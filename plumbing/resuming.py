@@ -61,7 +61,10 @@ def check_same_run(run: Run, saved: dict[str, Any]) -> None:
         if old != new and not has_moved and not has_shrunk:
             changes.append(f"--{key.replace('_', '-')} {old} (now {new})")
     if changes:
-        raise Mistake(f"--out {run.out} was begun with {', '.join(changes)}; give those, {AFRESH}")
+        raise Mistake(
+            f"--out {run.out} was begun with {', '.join(changes)}. To continue it, give the old"
+            " values. To start a new run, use another --out or add --overwrite"
+        )
     if not same_data:
         cause = checkpoints.or_misread(saved)
         raise Mistake(f"the data has changed since {run.out} was begun{cause}; {AFRESH}")

@@ -243,7 +243,7 @@ def test_many_files_that_fail_for_one_reason_make_one_line(capsys):
         Path(f"photos/{i}.heic").write_bytes(b"....ftypheic" + bytes(i))
     assert len(load("photos").skipped) == 30
     (line,) = capsys.readouterr().err.splitlines()
-    assert "and 25 more" in line and "unsupported kind of .heic" in line
+    assert "and 25 more" in line and "HEIC" in line
 
 
 def failing(number):

@@ -66,7 +66,7 @@ def test_blank_images_are_counted_with_their_likely_cause(cause, warnings):
 
 
 def test_columns_far_outside_the_training_range_are_named(warnings):
-    assert "range in columns 1, 4;" in warnings(np.where(IS_TEST, X * [1, 100, 1, 1, 12, 1], X))
+    assert "range in columns 1, 4." in warnings(np.where(IS_TEST, X * [1, 100, 1, 1, 12, 1], X))
     assert "range in columns 0;" in warnings(np.where(IS_TEST, X + [32, 0, 0, 0, 0, 0], X))
     assert "range in columns 5;" in warnings(np.vstack([X[:1199], [0, 0, 0, 0, 0, 999]]))
 
@@ -98,7 +98,7 @@ def test_an_accuracy_comes_with_its_test_samples_and_a_dominant_class():
     )
     skewed = save_images("b.npz", y_test=np.arange(40) // 30)
     probed = run("probe", "--checkpoint", "out", "--dataset", skewed).stdout
-    assert probed.startswith("4 classes: 0 16, 1 16, 2 16, 3 16\ntest accuracy: linear")
+    assert probed.startswith("4 classes: 0 (16), 1 (16), 2 (16), 3 (16)\ntest accuracy: linear")
     assert probed.endswith("(40 test samples, 75.0% of them in the largest class)\n")
 
 

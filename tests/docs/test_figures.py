@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, on_images, train
+from helpers import ROOT, on_images, run, train
 from PIL import Image
 
 pytest.importorskip("matplotlib")
@@ -93,6 +93,13 @@ def test_accuracy_is_drawn_against_the_setting_that_differs_with_seeds_as_error_
     assert bars.get_segments()[0][:, 1] == pytest.approx([62 - 8**0.5, 62 + 8**0.5])
 
 
+def test_runs_with_equal_flags_are_not_averaged_as_seeds(tmp_path):
+    args = dict(script="train_ssl", dataset="demo", seed=0)
+    runs = [make_run(tmp_path / f"{n}", result={"args": args, "linear": n}) for n in (60, 70)]
+    (ax,) = figures.draw_runs(runs)["accuracy"].axes
+    assert [list(line.get_ydata()) for line, _, _ in ax.containers] == [[60], [70]]
+
+
 def test_the_embeddings_are_the_heads_whose_mean_tau_removes():
     for tau in 0, 1:
         train("train_ssl", *on_images("train_ssl"), "--mu", 1, "--tau", tau, out=f"{tau}")
@@ -152,8 +159,8 @@ def test_an_out_that_is_a_file_is_refused(tmp_path):
         figures.main(["--runs", str(run), "--out", str(run / "log.jsonl")])
 
 
-def test_a_missing_folder_gets_one_line_when_run_as_a_script(tmp_path):
-    done = python(ROOT / "experiments/figures.py", "--runs", "absent", cwd=tmp_path)
+def test_a_missing_folder_gets_one_line_when_run_as_a_script():
+    done = run("experiments/figures", "--runs", "absent")
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and "absent is not a folder" in line
 

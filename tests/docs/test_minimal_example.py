@@ -17,7 +17,7 @@ SOURCE = (ROOT / "examples/minimal.py").read_text("utf-8")
 @pytest.mark.parametrize(("tau", "mu"), [(0, 10), (0.5, 10), (1, 2)])
 def test_its_loss_is_the_librarys(tau, mu):
     exec(SOURCE, cell := {"__name__": "pasted"})
-    z1, z2 = torch.randn(2, 9, 5, generator=torch.Generator().manual_seed(0)).double()
+    z1, z2 = torch.randn(2, 9, 5, generator=torch.Generator().manual_seed(0))
     expected = spectral_loss(z1, z2, tau=tau, mu=mu)
     torch.testing.assert_close(cell["spectral_loss"](z1, z2, tau, mu), expected)
 

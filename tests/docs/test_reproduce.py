@@ -127,3 +127,9 @@ def test_the_headline_table_has_the_header_and_rows_of_one_on_the_results_page()
 
     ((header, *rows),) = tables("README.md")
     assert any(header == full[0] and set(rows) <= set(full) for full in tables("docs/results.md"))
+
+
+def test_a_row_keeps_the_flags_that_its_label_stands_for():
+    command = "3 --scale laptop --noise 0.6 --tau 0 --seed 0 --loss infonce"
+    assert [args.loss for args in planned(command)] == ["infonce", "ce", "focal", "gce", "infonce"]
+    assert "CE keeps its own --loss" in reproduce(f"{command} --dry-run").stderr

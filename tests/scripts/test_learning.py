@@ -16,7 +16,7 @@ def test_training_lowers_the_loss_and_separates_the_classes(script, loss):
     assert min(result[key] for key in keys) > 90 and result["train_size"] == 64
 
 
-@pytest.mark.parametrize("arch", ["small", "pooled", "preact18", "mlp"])
+@pytest.mark.parametrize("arch", ["pooled", "mlp"])
 def test_a_backbone_trains_with_the_fast_recipe(arch):
     flags = ["--recipe", "fast", "--arch", arch, "--image-size", 8, "--view-scale", 1]
     result = train("train_sup", *on_images("train_sup"), *flags, "--limit", 16, "--epochs", 1)

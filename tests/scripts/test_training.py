@@ -31,7 +31,7 @@ from PIL import Image
 import augment
 import data
 import train_ssl
-from model import Encoder
+from model import Encoder, PreActBlock
 from plumbing import epochs, runs
 from plumbing.dataset import Dataset, Split
 
@@ -210,7 +210,9 @@ def test_domains_are_matched_by_class_name_and_refused_when_their_classes_differ
 
 @pytest.mark.parametrize("views", VIEWS)
 def test_a_training_step_compiles_with_no_graph_break(views):
-    args, model = train_ssl.parse_args([]), Encoder("small" if views != "simsiam" else "preact18")
+    args, model = train_ssl.parse_args([]), Encoder("small")
+    if views == "simsiam":  # one of preact18's blocks stands for all eight
+        model.backbone.insert(4, PreActBlock(32, 32, 1))
 
     def step(x):
         view = augment.choose(views)[-1]
