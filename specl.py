@@ -4,7 +4,8 @@ This file needs only torch, and each function can be pasted alone under these im
 Half-precision inputs are converted to float32, also under autocast. float64 stays float64.
 
 The paper uses the letter tau on two scales. Its experiments use the tau of spectral_loss. Its
-theorems use the tau of population_loss, which is mu times as large (docs/errata.md, erratum 1).
+theorems use the tau of population_loss, which is mu times as large. Erratum 1 in docs/errata.md
+explains this, and a further factor of 2 without labels.
 """
 
 import math

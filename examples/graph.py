@@ -83,7 +83,7 @@ for graph, tau in cases.values():
 # %% The picture: a row for each case. The rest of this file only draws.
 colours = [["#0072B2", "#E69F00", "#009E73"][c] for c in cloud]
 figure = plt.figure(figsize=(13.3, 7.5), layout="constrained")
-figure.suptitle("The loss finds a graph's top eigenvectors, and τ removes its wrong edges", size=19)
+figure.suptitle("The loss finds a graph's top eigenvectors, and τ cancels random edges", size=19)
 rows = figure.subplots(3, 5, width_ratios=[1.1, 1, 3, 1, 1.1], gridspec_kw={"wspace": 0.06})
 for row, (name, (graph, tau)), result in zip(rows, cases.items(), results, strict=True):
     edges, spectrum, vectors, match, plane = row
@@ -114,7 +114,7 @@ for row, (name, (graph, tau)), result in zip(rows, cases.items(), results, stric
     match.axline((0, 0), slope=1, color="0.8", zorder=0)
     match.scatter(exact, learnt @ u @ vh, s=4, color="0.25")
     match.set(xlim=(-1.7, 1.7), ylim=(-1.7, 1.7), xlabel="eigenvectors", ylabel="network")
-    match.text(-1.6, 1.3, f"{error:.1%} apart", size=12)
+    match.text(-1.7, 1.0, f"inner products\n{error:.1%} apart", size=10)
 
     axes, triangle = torch.linalg.qr(learnt.view(3, 100, 3).mean(dim=1)[:2].T)
     flat = learnt[:200] @ axes * triangle.diag().sign()  # in the plane of two clouds' means

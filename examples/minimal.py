@@ -97,7 +97,7 @@ def main() -> None:
             loss = spectral_loss(z1, z2, TAU, MU)
             optimizer.zero_grad()
             loss.backward()
-            # Not in the paper. Like the warm-up, it guards against a collapse in the first steps.
+            # Not in the paper. Like the warm-up, it keeps tau's first steps from collapsing z.
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             schedule.step()

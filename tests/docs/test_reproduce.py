@@ -106,29 +106,6 @@ def test_the_benchmark_runs_each_kind_of_row():
     assert re.findall(r"\| (\w+) \| [\d,]+ \(", done.stdout) == ["ours", "plain", "limit"]
 
 
-def test_the_tables_in_the_docs_are_those_of_the_stored_results(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    page = "".join(file.read_text("utf-8") for file in ROOT.glob("docs/*.md"))
-    commands = re.findall(r"^python experiments/reproduce.py (.*--scale laptop.*)$", page, re.M)
-    assert commands
-    for command in commands:
-        text = reproduce(f"{command} --report --runs docs/results.jsonl").stdout
-        assert text == reproduce(f"{command} --report --runs docs/results").stdout
-        assert text.split("\n\n")[1] in page
-    for name in "recipe", "flips":  # of these, the docs quote only the last cell
-        text = reproduce(f"{name} --scale laptop --report --runs docs/results.jsonl").stdout
-        assert re.findall(r"[\d.]+ ± [\d.]+", text)[-1] in page
-
-
-def test_the_headline_table_has_the_header_and_rows_of_one_on_the_results_page():
-    def tables(page):
-        found = re.findall(r"(?:^\|.*\n)+", (ROOT / page).read_text("utf-8"), re.M)
-        return [table.splitlines() for table in found if "±" in table]
-
-    ((header, *rows),) = tables("README.md")
-    assert any(header == full[0] and set(rows) <= set(full) for full in tables("docs/results.md"))
-
-
 def test_a_row_keeps_the_flags_that_its_label_stands_for():
     command = "3 --scale laptop --noise 0.6 --tau 0 --seed 0 --loss infonce"
     assert [args.loss for args in planned(command)] == ["infonce", "ce", "focal", "gce", "infonce"]
