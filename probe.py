@@ -173,6 +173,10 @@ def draw_neighbours(model: Encoder, train: Split, path: Path) -> None:
     draw_rows(path, [part.x[:12], *part.x[nearest.T[1:]]])
 
 
+def count_features(model: Encoder, split: Split) -> int:
+    return embed(model, random_part(split, 1)).shape[1]
+
+
 def predictor(
     model: Encoder, dataset: Dataset, own_head: bool, args: Namespace
 ) -> Callable[[Tensor], Tensor]:
@@ -187,8 +191,8 @@ def predictor(
 
     # Both of adaptation's classifiers compute f @ w + b. Their scores for f = 0 give b, and their
     # scores for the unit vectors then give w. So they are fitted once, and not once for each block.
-    example = embed(model, random_part(dataset.train, 1))
-    zero_and_units = F.pad(torch.eye(example.shape[1]), (0, 0, 1, 0)).to(example.device)
+    units = torch.eye(count_features(model, dataset.train), device=next(model.parameters()).device)
+    zero_and_units = F.pad(units, (0, 0, 1, 0))
     scores = adapt(model, dataset, zero_and_units, args).cpu()
     b, w = scores[0], scores[1:] - scores[0]
     if args.head == "ridge":  # Eq. 3.4's scores estimate the probability minus 1 / r
@@ -207,16 +211,18 @@ def write_predictions(
     probabilities = predictor(model, dataset, own_head, args)
     confidence, labels = predictions.in_blocks(new.train, lambda x: probabilities(embed(model, x)))
 
-    # A classifier repeats the labels that it was fitted on, also the wrong ones.
+    # A classifier can memorise the labels that it was fitted on, also the wrong ones. The linear
+    # probe does so only if it has few samples for each feature.
     rows = predictions.rows_in(dataset.train, new.train)
-    if count := int((seen := rows >= 0).sum()):
-        if own_head or args.domains or len(dataset.train) < 5:
-            warn(f"the classifier was fitted on {count:,} of these samples, and may repeat errors")
-        else:
-            say(f"{count:,} are training samples: each is labelled by a probe fitted without it")
-            f, r = embed(model, dataset.train), len(dataset.classes)
-            scores = classifiers.cross_validated(f, dataset.train.labels.to(f.device), r, live)
-            confidence[seen], labels[seen] = scores.softmax(dim=1).cpu()[rows[seen]].max(dim=1)
+    seen = rows >= 0
+    count, n = int(seen.sum()), len(dataset.train)
+    if count and (own_head or args.domains or n < 5):
+        warn(f"the classifier was fitted on {count:,} of these samples, and may repeat errors")
+    elif count and n < 5 * count_features(model, dataset.train):
+        say(f"{count:,} are training samples: each is labelled by a probe fitted without it")
+        f, r = embed(model, dataset.train), len(dataset.classes)
+        scores = classifiers.cross_validated(f, dataset.train.labels.to(f.device), r, live)
+        confidence[seen], labels[seen] = scores.softmax(dim=1).cpu()[rows[seen]].max(dim=1)
     live("")
     names = [dataset.classes[label] for label in labels.tolist()]
     return predictions.write(path, new.train, names, confidence.clamp(0, 1), given)

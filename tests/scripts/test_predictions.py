@@ -159,6 +159,9 @@ def test_a_training_sample_is_labelled_by_a_probe_that_has_not_seen_its_label():
     np.savez("t.npz", x_train=x, y_train=given, x_test=x[-3:] + 1e-3, y_test=y[-3:])
     train("train_ssl", "--dataset", "t.npz", "--recipe", "fast", "--epochs", 0)
     assert right(predict("t.npz")[0][:12], y[:12]) > 50
+    train("train_ssl", "--dataset", "t.npz", "--width", 8, "--epochs", 0, out="narrow")
+    done = run("probe", "--checkpoint", "narrow", "--predict", "t.npz", "--out", "narrow.csv")
+    assert done.returncode == 0 and "without it" not in done.stdout  # 8 features memorise nothing
     train("train_noisy", "--dataset", "t.npz", "--loss", "ce", "--epochs", 0, out="ce")
     assert "fitted on 120 of these" in predict("t.npz", run_folder="ce")[1]
 
