@@ -33,7 +33,7 @@ EVERY: dict[str, Any] = {
     "alpha": 0.9,  # DACL's mix of two samples keeps at least this share of the first
     "rho": 0.1,  # the share of values that DACL's binary mix swaps
     "sigma": 0.1,  # the standard deviation of the gaussian views
-    "width": 256,  # of the backbones mlp and pooled
+    "width": 256,  # of the backbones pooled, halves and mlp
     "depth": 12,  # the mlp's number of layers
 }
 RECIPES: dict[str, dict[str, Any]] = {
@@ -54,11 +54,26 @@ RECIPES: dict[str, dict[str, Any]] = {
         epochs=12,
     ),
     "fast table": dict(optimizer="muon", width=512, depth=3, views="binary", rho=0.3, epochs=10),
+    # Not in the paper: what --recipe photos changes. Its views are as small as those of fast, but
+    # they are cut from a sharper image.
+    "photos": dict(
+        optimizer="muon",
+        arch="halves",
+        image_size=32,
+        view_scale=0.5,
+        blur=False,
+        batch_size=256,
+        epochs=12,
+    ),
 }
+RECIPE_CHOICES = ["paper", "fast", "photos"]  # the values of --recipe
 
 
-def recipe(*names: str, fast: bool = False) -> dict[str, Any]:
-    """The defaults for training on these data sets. The first name chooses the row of RECIPES."""
+def recipe(*names: str, fast: bool = False, choice: str = "paper") -> dict[str, Any]:
+    """The defaults for training on these data sets. The first name chooses the row of RECIPES.
+
+    choice is the value of --recipe. fast=True is short for choice="fast".
+    """
     if names[0] in DEMOS:
         kind = "demo"
     elif names[0] in LARGE:
@@ -67,15 +82,26 @@ def recipe(*names: str, fast: bool = False) -> dict[str, Any]:
         kind = "table"
     else:
         kind = "small images"
-    changes = RECIPES["fast table" if kind == "table" else "fast"] if fast else {}
+
+    if fast or choice == "fast":
+        changes = RECIPES["fast table" if kind == "table" else "fast"]
+    elif choice == "photos" and kind == "table":
+        raise Mistake(f"--recipe photos needs images, and {names[0]} is a table: use --recipe fast")
+    else:
+        changes = {} if choice == "paper" else RECIPES[choice]
     # The paper mirrors all images. We do not mirror digits, since that changes their meaning.
     flip = not any(name in DIGITS for name in names)
     return RECIPES[kind] | changes | {"flip": flip}
 
 
-def training_flags(doc: str | None, archs: Collection[str], views: Collection[str]) -> flags.Parser:
+def training_flags(
+    doc: str | None,
+    archs: Collection[str],
+    views: Collection[str],
+    recipes: Collection[str] = ("paper", "fast"),  # copies of older scripts know only these two
+) -> flags.Parser:
     """The flags that the four scripts share. Their --help shows the defaults above."""
-    parser = flags.training(doc, archs, views, recipes=["paper", "fast"])
+    parser = flags.training(doc, archs, views, recipes)
     parser.recipes = {"the demo": recipe("demo"), "CIFAR": recipe("cifar10")}
     return parser
 

@@ -18,14 +18,14 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
 # To add a backbone, put its name here, and a branch into Encoder.
-ARCHS = ["small", "pooled", "preact18", "resnet50", "mlp"]
+ARCHS = ["small", "pooled", "halves", "preact18", "resnet50", "mlp"]
 
 
 class Encoder(nn.Module):
     """A backbone and a head. We keep the backbone's features; the loss sees the head's embeddings.
 
     shape is the shape of one sample: (3, side, side) or (columns,). Its values lie in 0 to 1.
-    width sets the size of the mlp and of pooled. depth is the mlp's number of layers.
+    width sets the size of pooled, halves and the mlp. depth is the mlp's number of layers.
     If classes is given, the head is a linear classifier. The baselines use that.
     """
 
@@ -48,6 +48,8 @@ class Encoder(nn.Module):
             self.backbone, head = small(), [256, 512, 128]
         elif arch == "pooled":
             self.backbone, head = pooled(width), [4 * width, 512, 128]
+        elif arch == "halves":
+            self.backbone, head = halves(width), [8 * width, 512, 128]
         elif arch == "mlp":
             self.backbone, head = mlp(math.prod(shape), width, depth), [width, width, width, 128]
         else:
@@ -148,7 +150,7 @@ def sgd(
     return optimizer, cosine(optimizer, steps, warmup)
 
 
-# ---- Not in the paper: backbones for a laptop and for tables, and the fast recipe's optimiser
+# ---- Not in the paper: backbones for a laptop and for tables, and our recipes' optimiser
 
 
 def small() -> nn.Sequential:
@@ -176,6 +178,22 @@ def pooled(width: int = 256) -> nn.Sequential:
     for conv in conv3x3(3 * c, 6 * c), nn.Conv2d(6 * c, 4 * width, kernel_size=1, bias=False):
         layers += [conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers, Average())
+
+
+class TopAndBottom(nn.Module):
+    """Each channel's mean over the top half of the image, and its mean over the bottom half."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.permute(0, 2, 3, 1).mean(dim=2)  # N x height x channels
+        half = (rows.shape[1] + 1) // 2  # a middle row belongs to both halves
+        return torch.cat([rows[:, :half].mean(dim=1), rows[:, -half:].mean(dim=1)], dim=1)
+
+
+def halves(width: int = 256) -> nn.Sequential:
+    """The backbone of --recipe photos. Unlike pooled, it can tell blue sky from blue water."""
+    backbone = pooled(width)
+    backbone[-1] = TopAndBottom()
+    return backbone
 
 
 def mlp(inputs: int, width: int, depth: int) -> nn.Sequential:

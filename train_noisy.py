@@ -41,7 +41,7 @@ from specl import diagnostics, focal_loss, gce_loss, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = data.training_flags(__doc__, ARCHS, augment.VIEWS)
+    parser = data.training_flags(__doc__, ARCHS, augment.VIEWS, data.RECIPE_CHOICES)
     add = parser.add
     add("--tau", 0.5, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
     add(
@@ -72,7 +72,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.ssl_weight == args.sup_weight == 0:
         raise Mistake("--ssl-weight and --sup-weight are both 0, which leaves nothing to learn")
     args.dataset = data.locate(args.dataset)
-    recipe = data.recipe(args.dataset, fast=args.recipe == "fast")
+    recipe = data.recipe(args.dataset, choice=args.recipe)
     return flags.resolve("train_noisy", parser, args, recipe)
 
 
@@ -168,7 +168,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     optimizer: Optimizer
     if args.optimizer == "sgd":
         optimizer = SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)
-    else:  # not in the paper: the optimiser of --recipe fast
+    else:  # not in the paper: the optimiser of --recipe fast and --recipe photos
         optimizer = Muon(model.parameters(), args.lr, dtype)
     schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 

@@ -1,9 +1,9 @@
 """Self-supervised training with the zero-mean spectral loss (Tables 1, 4, 5, 8, 9, 12).
 
-    python train_ssl.py                                 # the demo: minutes on a laptop
-    torchrun train_ssl.py --dataset cifar10 --tau 0.5   # the paper's scale, for a GPU
-    python train_ssl.py --dataset photos/ --recipe fast # our recipe, for a laptop
-    python train_ssl.py --dataset table.npz             # a table; not in the paper
+    python train_ssl.py                                   # the demo: minutes on a laptop
+    torchrun train_ssl.py --dataset cifar10 --tau 0.5     # the paper's scale, for a GPU
+    python train_ssl.py --dataset mine/ --recipe photos   # your photographs, on a laptop
+    python train_ssl.py --dataset table.npz               # a table; not in the paper
 
 The network learns to give two random views of one sample the same embedding. It sees no label.
 
@@ -38,7 +38,8 @@ from specl import diagnostics, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = data.training_flags(__doc__, ARCHS, [*augment.VIEWS, "simsiam+dacl"])
+    views = [*augment.VIEWS, "simsiam+dacl"]
+    parser = data.training_flags(__doc__, ARCHS, views, data.RECIPE_CHOICES)
     add = parser.add
     add("--tau", 0.5, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
     add(
@@ -57,7 +58,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args = parser.parse_args(argv)
 
     args.dataset = data.locate(args.dataset)
-    recipe = data.recipe(args.dataset, fast=args.recipe == "fast")
+    recipe = data.recipe(args.dataset, choice=args.recipe)
     if args.views == "simsiam+dacl":
         recipe["alpha"] = 0.7  # not in the paper: DACL's best value (Verma et al., 2021)
     return flags.resolve("train_ssl", parser, args, recipe)
@@ -131,7 +132,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     optimizer: Optimizer
     if args.optimizer == "sgd":
         optimizer = SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)
-    else:  # not in the paper: the optimiser of --recipe fast
+    else:  # not in the paper: the optimiser of --recipe fast and --recipe photos
         optimizer = Muon(model.parameters(), args.lr, dtype)
     schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 

@@ -45,7 +45,7 @@ from specl import diagnostics, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = data.training_flags(__doc__, ARCHS, augment.VIEWS)
+    parser = data.training_flags(__doc__, ARCHS, augment.VIEWS, data.RECIPE_CHOICES)
     add = parser.add
     add("--tau", 0.5, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
     add(
@@ -85,7 +85,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args.dataset = args.domains[0]
     if args.loss == "ce" and not args.source:
         raise Mistake(f"--loss ce needs a --source: {', '.join(data.domain_names(args.domains))}")
-    recipe = data.recipe(*args.domains, fast=args.recipe == "fast")
+    recipe = data.recipe(*args.domains, choice=args.recipe)
     return flags.resolve("train_uda", parser, args, recipe)
 
 
@@ -170,7 +170,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     optimizer: Optimizer
     if args.optimizer == "sgd":
         optimizer = SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)
-    else:  # not in the paper: the optimiser of --recipe fast
+    else:  # not in the paper: the optimiser of --recipe fast and --recipe photos
         optimizer = Muon(model.parameters(), args.lr, dtype)
     schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 

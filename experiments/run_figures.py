@@ -101,7 +101,8 @@ def differing_settings(runs: list[Run]) -> list[str]:
 
 
 def recipe_of(args: dict[str, Any]) -> dict[str, Any]:
-    return data.recipe(args["dataset"], fast=args.get("recipe") == "fast")
+    choice = args.get("recipe")  # an old run may lack the flag, or use its name for something else
+    return data.recipe(args["dataset"], choice=choice if choice in data.RECIPE_CHOICES else "paper")
 
 
 def setting_name(key: str) -> str:

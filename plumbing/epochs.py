@@ -34,7 +34,8 @@ def record(run: Run, loss: Tensor, **terms: Tensor) -> None:
         # The latest step alone is a fairer guess early on, as the first may have been compiling.
         guess = steps_left * (run.looked - run.stepped)
         if run.stepped and min(left, guess) > LONG_RUN:
-            advice = "--limit" if flags.ours(run.args, "recipe") == "fast" else "--recipe fast"
+            is_quick = flags.ours(run.args, "recipe") in ("fast", "photos")
+            advice = "--limit" if is_quick else "--recipe fast"
             warn_once(run, "slow", f"this will take {duration(guess)}; on a laptop, try {advice}")
         place = f"epoch {run.epoch + 1}/{run.args.epochs}  step {run.step}/{run.steps}"
         live(f"{place}  loss {mean:.3f}  {duration(left)} left")

@@ -92,6 +92,11 @@ def between(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
 POSITIVE, NOT_NEGATIVE, FRACTION = between(float, 1e-9), between(float, 0), between(float, 0, 1)
 DEVICES = ["auto", "cuda", "mps", "cpu"]
 LIMIT = between(int, 2)
+ABOUT_RECIPES = {
+    "paper": "paper is B.2, plus a warm-up and gradient clipping.",
+    "fast": "fast is ours, for tables and quick experiments on a laptop.",
+    "photos": "photos is ours too: a little slower, and more accurate on photographs.",
+}
 
 
 # ---- The shared flags
@@ -123,7 +128,7 @@ def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
 
     parser.group("network")
     add("--arch", None, "the backbone; each brings its own head", choices=archs)
-    add("--width", None, "the width of --arch pooled and --arch mlp", type=between(int, 1))
+    add("--width", None, "the width of --arch pooled, halves and mlp", type=between(int, 1))
     add("--depth", None, "the number of layers in --arch mlp", type=between(int, 1))
     add(
         "--output-bn",
@@ -181,19 +186,9 @@ def training(
     )
 
     parser.group("training")
-    add(
-        "--recipe",
-        "paper",
-        "chooses the other flags' defaults. paper is B.2, plus a warm-up and gradient clipping."
-        " fast is ours, for a laptop",
-        choices=recipes,
-    )
-    add(
-        "--optimizer",
-        None,
-        "the paper uses sgd, and --recipe fast uses muon",
-        choices=["sgd", "muon"],
-    )
+    about = " ".join(ABOUT_RECIPES[name] for name in recipes if name in ABOUT_RECIPES)
+    add("--recipe", "paper", f"chooses the other flags' defaults. {about}", choices=recipes)
+    add("--optimizer", None, "the paper uses sgd, and our recipes muon", choices=["sgd", "muon"])
 
     parser.group("views")
     add("--views", None, "how a sample becomes a positive pair", choices=views)
@@ -278,7 +273,7 @@ def idle(args: Namespace) -> dict[str, str]:
         ("loss", "infonce", "mu"),
         ("loss", "ce focal gce", "mu temperature tau output_bn ssl_weight sup_weight head"),
         ("arch", "small preact18 resnet50", "width depth"),
-        ("arch", "pooled", "depth"),
+        ("arch", "pooled halves", "depth"),
         ("optimizer", "muon", "weight_decay"),
         ("views", "gaussian dacl dacl+ binary", "flip blur view_scale"),
         ("views", "simsiam gaussian binary", "alpha"),

@@ -16,7 +16,7 @@ from plumbing.errors import Mistake, one_line, say, some, warn
 
 def check_arch(arch: str, name: str) -> None:
     """Refuse a table for one of our convolutional backbones."""
-    if arch in ("small", "pooled", "preact18", "resnet50"):
+    if arch in ("small", "pooled", "halves", "preact18", "resnet50"):
         raise Mistake(f"--arch {arch} needs images, and {name} is a table: use --arch mlp")
 
 
