@@ -190,7 +190,7 @@ class TopAndBottom(nn.Module):
 
 
 def halves(width: int = 256) -> nn.Sequential:
-    """The backbone of --recipe photos. Unlike pooled, it can tell blue sky from blue water."""
+    """The backbone of --recipe photos. Unlike pooled's, its features tell top from bottom."""
     backbone = pooled(width)
     backbone[-1] = TopAndBottom()
     return backbone

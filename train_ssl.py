@@ -1,9 +1,9 @@
 """Self-supervised training with the zero-mean spectral loss (Tables 1, 4, 5, 8, 9, 12).
 
-    python train_ssl.py                                   # the demo: minutes on a laptop
-    torchrun train_ssl.py --dataset cifar10 --tau 0.5     # the paper's scale, for a GPU
-    python train_ssl.py --dataset mine/ --recipe photos   # your photographs, on a laptop
-    python train_ssl.py --dataset table.npz               # a table; not in the paper
+    python train_ssl.py                                     # the demo: minutes on a laptop
+    torchrun train_ssl.py --dataset cifar10 --tau 0.5       # the paper's scale, for a GPU
+    python train_ssl.py --dataset mine/ --recipe photos     # your photographs, on a laptop
+    python train_ssl.py --dataset table.npz --recipe fast   # a table; not in the paper
 
 The network learns to give two random views of one sample the same embedding. It sees no label.
 

@@ -6,8 +6,8 @@
 This file draws the docs' pictures, and run_figures.py draws runs.
 """
 
+import json
 import math
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,9 @@ from experiments.plotting import COLOURS, Axes, Figure, figure, tidy  # noqa: E4
 from experiments.run_figures import draw_runs  # noqa: E402
 from plumbing import flags  # noqa: E402
 from plumbing.errors import Mistake, launch  # noqa: E402
+
+# Other people's accuracies without labels, on the original CIFAR-10.
+PUBLISHED = {"Coates et al. (2011)": 79.6, "Thiry et al. (2021)": 85.5}
 
 
 def draw_views() -> Figure:
@@ -187,23 +190,40 @@ def draw_transfer(graphs: int = 30) -> Figure:
     return fig
 
 
+def timed_runs(recipe: str) -> list[dict[str, Any]]:
+    """The stored self-supervised runs on CIFAR-10 that ran on two threads, the quickest first."""
+    stored = (ROOT / "docs" / "results.jsonl").read_text(encoding="utf-8")
+    wanted = {"script": "train_ssl", "dataset": "cifar10-jpeg", "recipe": recipe}
+    runs = [
+        run
+        for run in map(json.loads, stored.splitlines())
+        if wanted.items() <= run["args"].items() and run["hardware"]["device"].endswith("2 threads")
+    ]
+    return sorted(runs, key=lambda run: run["seconds"])
+
+
 def draw_minutes() -> Figure:
-    """The first table of docs/performance.md."""
-    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| (paper|fast) \| `(.*?)` \| \d+ \| ([\d.]+) \| ([\d.]+)", page, re.M)
-    fig = figure(6, 3.2)
+    """Accuracy against time for our two recipes, with two published figures as lines."""
+    fig = figure(7, 3.8)
     ax = fig.subplots()
-    names = {"fast": "--recipe fast (ours)", "paper": "the paper's recipe, with a small network"}
-    for (recipe, name), colour in zip(names.items(), COLOURS, strict=False):
-        points = [(row[1], float(row[2]), float(row[3])) for row in rows if row[0] == recipe]
-        ax.plot(*list(zip(*points, strict=True))[1:], "-o", color=colour, label=name)
-        for options, minutes, accuracy in points:
-            label = options.removeprefix("--recipe fast").strip().replace(" --", "\n--")
-            ax.annotate(label, (minutes, accuracy), (6, -2), textcoords="offset points", va="top")
+    for recipe, colour in zip(["photos", "fast"], COLOURS, strict=False):
+        runs = [run for run in timed_runs(recipe) if run["args"]["epochs"] > 0]
+        points = [(run["seconds"] / 60, run["linear"]) for run in runs]
+        ax.plot(*zip(*points, strict=True), "-o", color=colour, label=f"--recipe {recipe}")
+        defaults = data.recipe("cifar10", choice=recipe)
+        for run, point in zip(runs, points, strict=True):
+            changed = [name for name in ("epochs", "width") if run["args"][name] != defaults[name]]
+            label = " ".join(f"--{name} {run['args'][name]}" for name in changed)
+            ax.annotate(label, point, (4, -6), textcoords="offset points", va="top", color=colour)
+
+    for name, accuracy in PUBLISHED.items():
+        ax.axhline(accuracy, color="0.5", linestyle="--", linewidth=1, zorder=0)
+        label = f"{name}: their {accuracy}%"
+        ax.annotate(label, (0, accuracy), (4, 3), textcoords="offset points", color="0.35")
     tidy(ax, "CIFAR-10 (JPEG copy), without labels", "minutes on two cores", "linear accuracy, %")
-    ax.margins(0.35, 0.45)
+    ax.margins(0.25, 0.15)
     ax.set_xlim(left=0)
-    ax.legend(loc="upper left")
+    ax.legend(loc="lower right", frameon=False)
     return fig
 
 

@@ -42,6 +42,6 @@ def test_its_loss_and_the_readmes_are_finite_for_a_zero_row_in_fp16():
     z1, z2 = torch.eye(3, 4).half(), torch.zeros(3, 4).half()
     exec(SOURCE, cell := {"__name__": "pasted"})
     readme = (ROOT / "README.md").read_text("utf-8").split("```python")[1].split("```")[0]
-    exec(readme, cell := cell | dict(z1=z1, z2=z2, labels=torch.arange(3), tau=0.5, mu=10))
+    exec(readme, cell := cell | dict(z1=z1, z2=z2, tau=0.5, mu=10))
     for loss in cell["loss"], cell["spectral_loss"](z1, z2, 0.5, 10):
         torch.testing.assert_close(loss, spectral_loss(z1, z2, tau=0.5))
