@@ -36,7 +36,7 @@ def draw_views() -> Figure:
     images = data.demo("demo", size=32, limit=4).train.x / 255
     columns = {"image": images} | {f"view {n}": augment.simsiam(images) for n in (1, 2)}
     fig = figure(11, 1.3)
-    for i, group in enumerate(fig.subfigures(1, 4, wspace=0.12)):
+    for i, group in enumerate(fig.subfigures(1, 4, squeeze=False, wspace=0.12)[0]):
         for ax, (name, batch) in zip(group.subplots(1, 3), columns.items(), strict=True):
             ax.imshow(batch[i].permute(1, 2, 0).clamp(0, 1).numpy())
             ax.set_title(name, fontsize=10)

@@ -245,10 +245,11 @@ def scatter(ax: Axes, z: Tensor, labels: Tensor | None, classes: list[str]) -> N
     points = z @ torch.linalg.svd(z).Vh[:2].T
     points *= torch.where(points.mean(dim=0) < 0, -1, 1)  # so that the mean lies to the right
     if labels is None or len(classes) > 10:  # there are only ten colours
-        ax.scatter(*points.T, s=5, color="C0", lw=0)
+        ax.scatter(points[:, 0], points[:, 1], s=5, color="C0", lw=0)
     else:
         for number, name in enumerate(classes):
-            ax.scatter(*points[labels == number].T, s=5, color=f"C{number}", label=name, lw=0)
+            x, y = points[labels == number].T
+            ax.scatter(x, y, s=5, color=f"C{number}", label=name, lw=0)
     circle = torch.linspace(0, 2 * torch.pi, 100)
     ax.plot(circle.cos(), circle.sin(), color="0.8", linewidth=1)
     ax.plot(0, 0, "+", color="0.4", label="origin")
@@ -263,7 +264,7 @@ def add_class_legend(ax: Axes) -> None:
     legend.set_frame_on(False)
     for text, handle, mark in zip(legend.texts, handles, legend.legend_handles, strict=True):
         text.set(text=handle.get_label(), parse_math=False)
-        if hasattr(mark, "set_sizes"):
+        if mark is not None and hasattr(mark, "set_sizes"):
             mark.set_sizes([40])
 
 
