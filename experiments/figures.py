@@ -191,9 +191,9 @@ def draw_transfer(graphs: int = 30) -> Figure:
 
 
 def timed_runs(recipe: str) -> list[dict[str, Any]]:
-    """The stored self-supervised runs on CIFAR-10 that ran on two threads, the quickest first."""
+    """The stored self-supervised runs on CIFAR-10, at seed 0 and on two threads, quickest first."""
     stored = (ROOT / "docs" / "results.jsonl").read_text(encoding="utf-8")
-    wanted = {"script": "train_ssl", "dataset": "cifar10-jpeg", "recipe": recipe}
+    wanted = {"script": "train_ssl", "dataset": "cifar10-jpeg", "recipe": recipe, "seed": 0}
     runs = [
         run
         for run in map(json.loads, stored.splitlines())
