@@ -7,6 +7,8 @@ import statistics
 import pytest
 from helpers import ROOT, run
 
+import train_ssl
+
 STORED = ROOT / "docs/results.jsonl"
 RUNS = [json.loads(line) for line in STORED.read_text("utf-8").splitlines()]
 RESULTS = (ROOT / "docs/results.md").read_text("utf-8")
@@ -65,6 +67,20 @@ def test_our_gain_is_the_difference_between_stored_runs_of_one_seed(claim, key, 
     quoted = re.findall(r"-?\d+\.\d+", row.split("|")[3].replace("−", "-"))
     expected = [statistics.mean(gains), *([statistics.stdev(gains)] if gains[1:] else [])]
     assert list(map(float, quoted)) == pytest.approx(expected, abs=0.006)
+
+
+def test_the_table_of_minutes_is_that_of_the_stored_runs():
+    page = (ROOT / "docs/performance.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(--recipe [^`]*)` \| (\d.*) \|$", page, re.M)
+    assert rows
+    for options, cells in rows:
+        args = train_ssl.parse_args(["--dataset", "cifar10", *options.split()])
+        flags = SSL | {"dataset": "cifar10-jpeg", "recipe": args.recipe, "width": args.width}
+        untrained = by_seed("linear", epochs=0, **flags)[0]
+        linear, knn, seconds = (
+            by_seed(key, epochs=args.epochs, **flags)[0] for key in ("linear", "knn", "seconds")
+        )
+        assert cells.startswith(f"{linear:.2f} | {knn:.2f} | {untrained:.2f} | {seconds / 60:.1f}")
 
 
 def test_the_readmes_figures_are_rounded_from_the_results_page():
