@@ -68,7 +68,7 @@ def test_blank_images_are_counted_with_their_likely_cause(cause, warnings):
 def test_columns_far_outside_the_training_range_are_named(warnings):
     assert "range in columns 1, 4." in warnings(np.where(IS_TEST, X * [1, 100, 1, 1, 12, 1], X))
     assert "range in columns 0." in warnings(np.where(IS_TEST, X + [32, 0, 0, 0, 0, 0], X))
-    assert "range in columns 5;" in warnings(np.vstack([X[:1199], [0, 0, 0, 0, 0, 999]]))
+    assert "range in columns 5." in warnings(np.vstack([X[:1199], [0, 0, 0, 0, 0, 999]]))
 
 
 @pytest.mark.parametrize(
