@@ -38,7 +38,7 @@ def by_seed(key, **flags):
     return {r["args"]["seed"]: r.get("pairs", {}).get(key, r.get(key)) for r in chosen}
 
 
-CIFAR = {"dataset": "cifar100-jpeg", "optimizer": "sgd"}
+CIFAR = {"dataset": "cifar100-jpeg", "optimizer": "sgd", "epochs": 2}
 DEMO = {"image_size": 16, "epochs": 5, "loss": "spectral"}
 SSL, SUP = {"script": "train_ssl"}, {"script": "train_sup"}
 
