@@ -65,7 +65,7 @@ def test_our_gain_is_the_difference_between_stored_runs_of_one_seed(claim, key, 
     gains = [with_tau[seed] - plain[seed] for seed in with_tau.keys() & plain.keys()]
     (row,) = [line for line in RESULTS.splitlines() if f"{claim} |" in line]
     quoted = re.findall(r"-?\d+\.\d+", row.split("|")[3].replace("−", "-"))
-    expected = [statistics.mean(gains), *([statistics.stdev(gains)] if gains[1:] else [])]
+    expected = [statistics.mean(gains), statistics.stdev(gains)]
     assert list(map(float, quoted)) == pytest.approx(expected, abs=0.006)
 
 
