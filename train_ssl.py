@@ -122,10 +122,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         # By default, each forward pass overwrites BatchNorm's buffers. The second view's pass would
         # then break the first view's gradient. PyTorch renamed this option, so set both names.
         network.broadcast_buffers = network.forward_sync_buffers = False
-    if args.compile:
-        network, views = torch.compile(network), [torch.compile(view) for view in views]
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
-    mixed = dtype != torch.float32  # mixed precision: the network computes in 16 bits
+    # In fp16, the scaler multiplies the loss so that small gradients do not round to 0.
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
     # ---- Optimiser (B.2)
@@ -136,6 +134,25 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         optimizer = Muon(model.parameters(), args.lr, dtype)
     schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 
+    # ---- THE METHOD (Eq. B.1 and Table 7)
+    def embed(view: Tensor) -> Tensor:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            z = network(view)
+        return gather(z)  # the loss compares all pairs, so collect every process's rows
+
+    def loss_of(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        loss = x.new_zeros(())
+        for view in views:  # one kind of view, or two with --views simsiam+dacl
+            view1, view2 = view(x), view(x)  # a positive pair
+            z1, z2 = embed(view1), embed(view2)
+            loss = loss + criterion(z1, z2, args)
+        return loss, diagnostics(z1, z2)
+
+    if args.compile:  # "reduce-overhead" adds CUDA graphs, which suit one process on one GPU
+        alone_on_gpu = device.type == "cuda" and not dist.is_initialized()
+        loss_of = torch.compile(loss_of, mode="reduce-overhead" if alone_on_gpu else None)
+
+    # ---- Training
     # Open the run's folder. If the run was interrupted, this loads its checkpoint.
     # leave=False: if the run is finished already, return its result, and do not exit Python.
     run = runs.start(
@@ -145,35 +162,18 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         return run.result
 
     with run:
-        # ---- THE METHOD (Eq. B.1 and Table 7)
         for epoch in range(run.epoch, args.epochs):
-            # batches shuffles and seeds each epoch, drops a last, smaller batch, and gives each
-            # process its own part of every batch.
-            for x, _ in batches(train, epoch, args):
-                loss = x.new_zeros(())
-                for view in views:  # one kind of view, or two with --views simsiam+dacl
-                    view1, view2 = view(x), view(x)  # a positive pair
-                    # cache_enabled=False makes PyTorch add the two views' gradients in float32.
-                    with torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False):
-                        z1, z2 = network(view1), network(view2)
-                    # The loss compares all pairs in the batch, so collect every process's rows.
-                    z1, z2 = gather(z1), gather(z2)
-                    loss = loss + criterion(z1, z2, args)
-
-                # One step of the optimiser. The scaler only acts in fp16, where it multiplies the
-                # loss so that small gradients do not round to 0.
+            for x, _ in batches(train, epoch, args):  # this process's share of each batch
                 optimizer.zero_grad()
+                loss, terms = loss_of(x)
                 scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
-                # Not in the paper: clip the gradient, unless --clip is 0. Otherwise the first
-                # steps can send all samples to one embedding.
+                # Not in the paper: without a clip, the first steps can collapse the embeddings.
                 nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
-                # Log the step. In a run of under 100 steps, this also measures BatchNorm's
-                # statistics anew after each epoch, which is not in the paper.
-                runs.record(run, loss, **diagnostics(z1, z2))
+                runs.record(run, loss, **terms)
             runs.end_epoch(run)  # prints a line; saves a checkpoint, at most once a minute
 
         # ---- Evaluation (B.3, B.6): fit classifiers on the frozen network, and test them

@@ -160,10 +160,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         # By default, each forward pass overwrites BatchNorm's buffers. The second view's pass would
         # then break the first view's gradient. PyTorch renamed this option, so set both names.
         network.broadcast_buffers = network.forward_sync_buffers = False
-    if args.compile:
-        network, view = torch.compile(network), torch.compile(view)
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
-    mixed = dtype != torch.float32  # mixed precision: the network computes in 16 bits
+    # In fp16, the scaler multiplies the loss so that small gradients do not round to 0.
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
     # ---- Optimiser (B.2)
@@ -174,6 +172,25 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         optimizer = Muon(model.parameters(), args.lr, dtype)
     schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 
+    # ---- THE METHOD (B.4 and Eq. B.1)
+    def embed(view: Tensor) -> Tensor:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            z = network(view)
+        return gather(z)  # the loss compares all pairs, so collect every process's rows
+
+    def loss_of(x: Tensor, y: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+        view1, view2 = view(x), view(x)  # a positive pair
+        z1, z2 = embed(view1), embed(view2)
+        if y is None:  # pre-training on all domains, without labels
+            return criterion(z1, z2, args), diagnostics(z1, z2)
+        scores = torch.cat([z1, z2]).float()  # the baseline's head gives class scores
+        return F.cross_entropy(scores, gather(y).repeat(2)), {}
+
+    if args.compile:  # "reduce-overhead" adds CUDA graphs, which suit one process on one GPU
+        alone_on_gpu = device.type == "cuda" and not dist.is_initialized()
+        loss_of = torch.compile(loss_of, mode="reduce-overhead" if alone_on_gpu else None)
+
+    # ---- Training
     # Open the run's folder. If the run was interrupted, this loads its checkpoint.
     # leave=False: if the run is finished already, return its result, and do not exit Python.
     run = runs.start(
@@ -183,37 +200,17 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         return run.result
 
     with run:
-        # ---- THE METHOD (B.4): pre-train on all domains (Eq. B.1)
         for epoch in range(run.epoch, args.epochs):
-            # batches shuffles and seeds each epoch, drops a last, smaller batch, and gives each
-            # process its own part of every batch.
-            for x, rows in batches(train, epoch, args):
-                view1, view2 = view(x), view(x)  # a positive pair
-                # cache_enabled=False makes PyTorch add the two views' gradients in float32.
-                with torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False):
-                    z1, z2 = network(view1), network(view2)
-                # The loss compares all pairs in the batch, so collect every process's rows.
-                z1, z2 = gather(z1), gather(z2)
-                if baseline:  # z1 and z2 are class scores
-                    labels = gather(train.labels[rows])
-                    loss = F.cross_entropy(torch.cat([z1, z2]).float(), labels.repeat(2))
-                else:
-                    loss = criterion(z1, z2, args)
-
-                # One step of the optimiser. The scaler only acts in fp16, where it multiplies the
-                # loss so that small gradients do not round to 0.
+            for x, rows in batches(train, epoch, args):  # this process's share of each batch
                 optimizer.zero_grad()
+                loss, terms = loss_of(x, train.labels[rows] if baseline else None)
                 scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
-                # Not in the paper: clip the gradient, unless --clip is 0. Otherwise the first
-                # steps can send all samples to one embedding.
+                # Not in the paper: without a clip, the first steps can collapse the embeddings.
                 nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
-                terms = {} if baseline else diagnostics(z1, z2)
-                # Log the step. In a run of under 100 steps, this also measures BatchNorm's
-                # statistics anew after each epoch, which is not in the paper.
                 runs.record(run, loss, **terms)
             runs.end_epoch(run)  # prints a line; saves a checkpoint, at most once a minute
 

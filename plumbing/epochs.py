@@ -23,7 +23,7 @@ BLANK = "the likely cause is the blank images, which an earlier warning counted"
 def record(run: Run, loss: Tensor, **terms: Tensor) -> None:
     """Add a step to the epoch's sums. Reading them stalls a GPU, so we do that once a second."""
     for key, value in {"loss": loss.detach(), **terms}.items():
-        run.sums[key] = run.sums.get(key, 0) + value
+        run.sums[key] = run.sums.get(key, 0) + value  # a copy: a CUDA graph reuses its outputs
     run.step += 1
     if run.step == run.steps or time.perf_counter() > run.looked + 1:
         mean = run.sums["loss"].item() / run.step

@@ -158,7 +158,7 @@ def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
         "auto is bf16 where the hardware has it, fp16 on older GPUs, and fp32 elsewhere",
         choices=["auto", "fp32", "bf16", "fp16"],
     )
-    add("--compile", False, "use torch.compile, which takes a while to start", action="store_true")
+    add("--compile", False, "compile the step, which takes a while to start", action="store_true")
 
     if archs is None:  # 0.1.0's defaults
         parser.set_defaults(width=256, depth=12, lr=0.1, weight_decay=5e-4, warmup=0.1, clip=1.0)

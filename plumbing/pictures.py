@@ -16,8 +16,7 @@ from plumbing.files import atomic
 def draw_views(path: Path, train: Tensor, views: Sequence[Callable[[Tensor], Tensor]]) -> None:
     """Eight samples, each followed by its views."""
     x = floats(train[torch.randperm(len(train))[:8]])
-    with torch.compiler.set_stance("force_eager"):
-        draw_rows(path, [x] + [view(x) for view in views for _ in range(2)])
+    draw_rows(path, [x] + [view(x) for view in views for _ in range(2)])
 
 
 def draw_rows(path: Path, batches: list[Tensor]) -> None:

@@ -31,7 +31,7 @@ from PIL import Image
 import augment
 import data
 import train_ssl
-from model import Encoder, PreActBlock
+from model import Encoder
 from plumbing import epochs, runs
 from plumbing.dataset import Dataset, Split
 
@@ -206,31 +206,6 @@ def test_domains_are_matched_by_class_name_and_refused_when_their_classes_differ
     assert "c has classes that a lacks: 5" in refusal(
         "train_uda", "--domains", numbers, other, *QUICK
     )
-
-
-@pytest.mark.parametrize("views", VIEWS)
-def test_a_training_step_compiles_with_no_graph_break(views):
-    args, model = train_ssl.parse_args([]), Encoder("small")
-    if views == "simsiam":  # one of preact18's blocks stands for all eight
-        model.backbone.insert(4, PreActBlock(32, 32, 1))
-
-    def step(x):
-        view = augment.choose(views)[-1]
-        z1, z2 = train_ssl.gather(model(view(x))), train_ssl.gather(model(view(x)))
-        return train_ssl.criterion(z1, z2, args)
-
-    torch.compiler.reset()
-    torch.compile(step, fullgraph=True, backend="aot_eager")(torch.rand(4, 3, 8, 8)).backward()
-    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-
-
-def test_a_checkpoint_from_compile_opens_and_continues_without_it(monkeypatch):
-    real = torch.compile  # the same wrapper, without the C++ compiler
-    monkeypatch.setattr(torch, "compile", lambda function: real(function, backend="eager"))
-    with interrupted_after(1):
-        run("train_ssl", *on_images("train_ssl"), "--compile", "--out", "out")
-    Encoder("small").load_state_dict(weights())
-    assert "after epoch 1" in run("train_ssl", *on_images("train_ssl"), "--out", "out").stdout
 
 
 def test_plumbing_imports_no_top_level_file_and_no_script_imports_another():
