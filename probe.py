@@ -83,13 +83,9 @@ def score(
     means = class_means(project(model, f), y, r)  # B.6: the largest inner product with a mean wins
     closeness = (z_test @ means.T).masked_fill(y.bincount(minlength=r) == 0, -torch.inf)
 
-    asked = torch.randperm(len(f_test), generator=torch.Generator().manual_seed(0))[:KNN_QUERIES]
-    votes = knn(f, y, f_test[asked.to(f.device)], r, live)  # not in the paper
-    live("")
-
     scores: dict[str, Any] = {
         "linear": accuracy(logits, y_test),
-        "knn": accuracy(votes, y_test[asked]),
+        "knn": knn_accuracy(dataset, f, f_test),  # not in the paper
         "class_mean": accuracy(closeness, y_test),  # Table 12
         **basis(y_test),
     }
@@ -99,6 +95,21 @@ def score(
         cosines = F.normalize(means, dim=1) @ F.normalize(means, dim=1).T
         scores["class_cosines"] = cosines.cpu().double().round(decimals=3).tolist()
     return scores
+
+
+def knn_accuracy(dataset: Dataset, f: Tensor, f_test: Tensor) -> float:
+    asked = torch.randperm(len(f_test), generator=torch.Generator().manual_seed(0))[:KNN_QUERIES]
+    y, r = dataset.train.labels.to(f.device), len(dataset.classes)
+    votes = knn(f, y, f_test[asked.to(f.device)], r, live)
+    live("")
+    return accuracy(votes, dataset.test.labels[asked])
+
+
+def watch(model: Encoder, dataset: Dataset, epoch: int, every: int) -> dict[str, float]:
+    """--eval-every: the kNN test accuracy, if it is due after this epoch (counted from 0)."""
+    if not (every and (epoch + 1) % every == 0 and is_main() and dataset.testable):
+        return {}
+    return {"knn": knn_accuracy(dataset, embed(model, dataset.train), embed(model, dataset.test))}
 
 
 def basis(y_test: Tensor) -> dict[str, Any]:

@@ -67,6 +67,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--temperature", 0.5, "InfoNCE divides cosines by this; our choice", type=POSITIVE)
     add("--ssl-weight", 1.0, "the weight of L_ssl, the loss without labels", type=NOT_NEGATIVE)
     add("--sup-weight", 0.5, "the weight of L_sup, the loss with labels", type=NOT_NEGATIVE)
+    flags.add_eval_every(parser)
     args = parser.parse_args(argv)
 
     if args.ssl_weight == args.sup_weight == 0:
@@ -207,12 +208,12 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 schedule.step()
                 runs.record(run, loss, **terms)
 
+            watched = probe.watch(model, dataset, epoch, args.eval_every)
             # Table 11 averages the accuracy of the last five epochs. Log four of them here. The
             # fifth is evaluated after the loop.
             if is_main() and dataset.testable and args.epochs - 5 <= epoch < args.epochs - 1:
-                runs.end_epoch(run, linear=probe.evaluate(model, dataset, baseline)["linear"])
-            else:
-                runs.end_epoch(run)
+                watched["linear"] = probe.evaluate(model, dataset, baseline)["linear"]
+            runs.end_epoch(run, **watched)
 
         # ---- Evaluation (B.5): fit classifiers on the noisy labels, and test them on clean ones
         if not is_main():  # only the first process evaluates

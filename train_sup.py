@@ -52,6 +52,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         choices=["spectral", "infonce"],
     )
     add("--temperature", 0.5, "InfoNCE divides cosines by this; our choice", type=POSITIVE)
+    flags.add_eval_every(parser)
     args = parser.parse_args(argv)
 
     args.dataset = data.locate(args.dataset)
@@ -165,7 +166,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.update()
                 schedule.step()
                 runs.record(run, loss, **terms)
-            runs.end_epoch(run)  # prints a line; saves a checkpoint, at most once a minute
+            watched = probe.watch(model, dataset, epoch, args.eval_every)
+            runs.end_epoch(run, **watched)  # prints a line; saves a checkpoint, once a minute
 
         # ---- Evaluation (B.3, B.6): fit classifiers on the frozen network, and test them
         if not is_main():  # only the first process evaluates

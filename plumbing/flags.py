@@ -19,7 +19,16 @@ from typing import Any, NoReturn
 from plumbing.errors import Mistake, warn
 
 # A run may be continued with other values for these. All other flags are its settings.
-FREE = ("data_dir", "device", "compile", "out", "overwrite", "batch_size_given", "defaults")
+FREE: tuple[str, ...] = (
+    "data_dir",
+    "device",
+    "compile",
+    "out",
+    "overwrite",
+    "batch_size_given",
+    "defaults",
+)
+FREE += ("eval_every",)
 
 # A student's copy of a script may define a flag of its own with one of these names. Plumbing must
 # then ignore that flag. So it reads these names through the function `ours`, which returns None.
@@ -203,6 +212,18 @@ def training(
 
     parser.group("the method")
     return parser
+
+
+def add_eval_every(parser: Parser) -> None:
+    parser.group("training")
+    parser.add(
+        "--eval-every",
+        0,
+        "log the kNN accuracy every N epochs; 0 is never. This is the test accuracy: watch it, but"
+        " do not choose settings or an epoch by it",
+        type=between(int, 0),
+        metavar="N",
+    )
 
 
 # ---- From the flags that were given to the settings of a run

@@ -44,8 +44,7 @@ def epoch_line(entry: dict[str, float], epochs: int, left: float) -> str:
     parts = [f"epoch {entry['epoch']:{len(str(epochs))}}/{epochs}", f"loss {entry['loss']:.3f}"]
     if "r2" in entry:
         parts += [f"r0 {entry['r0']:.3f}", f"r2 {entry['r2']:.3f}", f"rank {entry['rank']:4.1f}"]
-    if "linear" in entry:
-        parts.append(f"linear {entry['linear']:.2f}%")
+    parts += [f"test {name} {entry[key]:.2f}%" for key, name in ACCURACIES.items() if key in entry]
     return "  ".join([*parts, f"{entry['views_per_s']:,.0f} views/s", f"{duration(left)} left"])
 
 

@@ -7,9 +7,12 @@ import torch.nn.functional as F
 from helpers import (
     QUICK,
     SCRIPTS,
+    interrupted_after,
+    log,
     on_images,
     refusal,
     run,
+    same_weights,
     save_folder,
     save_images,
     train,
@@ -186,3 +189,15 @@ def test_a_short_run_on_a_table_gets_them_only_for_its_own_classifier(loss, batc
     np.savez("t.npz", x_train=f, y_train=y)
     train("train_noisy", "--dataset", "t.npz", "--depth", 1, "--epochs", 3, "--loss", loss)
     assert weights()["backbone.2.num_batches_tracked"] == batches
+
+
+@pytest.mark.parametrize("script", SCRIPTS[:3])
+def test_eval_every_logs_the_test_knn_and_changes_no_weight_and_no_name(script):
+    flags = [*on_images(script), "--epochs", 4]
+    plain = train(script, *flags, out="plain")
+    with interrupted_after(1):
+        assert "test kNN" in run(script, *flags, "--eval-every", 1).stdout
+    assert "continuing" in run(script, *flags, "--eval-every", 2).stdout
+    (out,) = Path("runs").iterdir()
+    assert [entry["epoch"] for entry in log(out) if "knn" in entry] == [1, 2, 4]
+    assert log(out)[-1]["knn"] == plain["knn"] and same_weights("plain", out)
