@@ -9,6 +9,7 @@ given a batch, they change all of its images in the same way.
 """
 
 import math
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 
@@ -21,24 +22,18 @@ View = Callable[[Tensor], Tensor]
 VIEWS = ["simsiam", "gaussian", "dacl", "dacl+", "binary"]
 
 
-def choose(
-    kind: str,
-    flip: bool = True,
-    alpha: float = 0.9,
-    rho: float = 0.1,
-    sigma: float = 0.1,
-    scale: float = 1.0,
-    blurred: bool = True,
-) -> list[View]:
+def choose(args: Namespace) -> list[View]:
     """The view that --views names, in a list. For simsiam+dacl the list has two views."""
     views: dict[str, View] = {
-        "simsiam": partial(simsiam, flip=flip, scale=scale, blurred=blurred),
-        "gaussian": partial(gaussian, sigma=sigma),
-        "dacl": partial(linear_mix, alpha=alpha),
-        "dacl+": partial(any_mix, alpha=alpha, rho=rho),
-        "binary": partial(binary_mix, rho=rho),
+        "simsiam": partial(simsiam, flip=args.flip, scale=args.view_scale, blurred=args.blur),
+        "gaussian": partial(gaussian, sigma=args.sigma),
+        "dacl": partial(linear_mix, alpha=args.alpha),
+        "dacl+": partial(any_mix, alpha=args.alpha, rho=args.rho),
+        "binary": partial(binary_mix, rho=args.rho),
     }
-    return [views["simsiam"], views["dacl"]] if kind == "simsiam+dacl" else [views[kind]]
+    if args.views == "simsiam+dacl":
+        return [views["simsiam"], views["dacl"]]
+    return [views[args.views]]
 
 
 # ---- The paper's views, from SimSiam (Chen and He, 2021). Images are N x 3 x side x side.
@@ -85,10 +80,10 @@ def random_boxes(n: int, side: int, device: torch.device) -> Tensor:
     return torch.cat([corner, size], dim=1)
 
 
-def crop(images: Tensor, boxes: Tensor, mirror: Tensor, out: int = 0) -> Tensor:
-    """Stretch each image's box to out x out (or the full size), and mirror it where asked."""
+def crop(images: Tensor, boxes: Tensor, mirror: Tensor, out: int) -> Tensor:
+    """Stretch each image's box to out x out, and mirror it where asked."""
     side = images.shape[-1]
-    pixels = torch.arange(out or side, device=images.device)
+    pixels = torch.arange(out, device=images.device)
     corner, size = boxes[:, :2, None], boxes[:, 2:, None]  # N x 2 x 1: vertical, horizontal
     # Where in the image each output row, and each output column, is read: N x 2 x out.
     source = corner + ((pixels + 0.5) * size / len(pixels) - 0.5).clamp(min=0).minimum(size - 1)

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import sgd
+from model import cosine
 
 ETA = 0.01  # the eta of Eq. 3.4. The paper gives no value, so this one is our choice.
+Report = Callable[[str], object]  # a function that is called with lines of progress
 
 
 def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
@@ -26,10 +27,8 @@ def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
 # ---- The paper's classifiers
 
 
-def linear(
-    f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Callable[[str], object] = str
-) -> Tensor:
-    """The linear probe (B.3). report is called with a line of progress."""
+def linear(f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Report = str) -> Tensor:
+    """The linear probe (B.3)."""
     return fit_linear(f, y, r, report)(f_test)
 
 
@@ -47,7 +46,7 @@ def ridge(f: Tensor, y: Tensor, f_test: Tensor, r: int, eta: float = ETA) -> Ten
     return f_test @ torch.linalg.solve(f.T @ f + penalty, f.T @ targets)
 
 
-def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool = False) -> Tensor:
+def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool) -> Tensor:
     """Adaptation's --head linear: a linear layer, trained by SGD with the settings of B.4.
 
     B.4 has one schedule for DomainNet, which large chooses, and one for the digits. It does not
@@ -56,8 +55,8 @@ def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool = False)
     epochs, batch_size, lr = (100, 2048, 0.1) if large else (10, 512, 0.005)
     torch.manual_seed(0)
     head = nn.Linear(f.shape[1], r).to(f.device)
-    steps = epochs * math.ceil(len(f) / batch_size)
-    optimizer, schedule = sgd(head, steps, lr=lr, weight_decay=1e-5)
+    optimizer = torch.optim.SGD(head.parameters(), lr, momentum=0.9, weight_decay=1e-5)
+    schedule = cosine(optimizer, steps=epochs * math.ceil(len(f) / batch_size))
     for _ in range(epochs):
         for rows in torch.randperm(len(f)).to(f.device).split(batch_size):
             optimizer.zero_grad()
@@ -70,9 +69,7 @@ def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool = False)
 # ---- Not in the paper: how we fit the linear probe, and kNN
 
 
-def fit_linear(
-    f: Tensor, y: Tensor, r: int, report: Callable[[str], object] = str
-) -> Callable[[Tensor], Tensor]:
+def fit_linear(f: Tensor, y: Tensor, r: int, report: Report) -> Callable[[Tensor], Tensor]:
     """Softmax regression on standardised features. Returns a function from features to scores.
 
     It has no learning rate to tune. Its L2 weight is the one that best predicts the labels of a
@@ -114,7 +111,7 @@ def softmax_regression(
     l2: float,
     start: Tensor,
     principal: tuple[Tensor, Tensor],
-    report: Callable[[str], object],
+    report: Report,
 ) -> Tensor:
     """The w that minimises cross-entropy + l2 * |w|^2, found by L-BFGS from start.
 
@@ -141,7 +138,7 @@ def softmax_regression(
     return start + directions @ move.detach()
 
 
-def cross_validated(f: Tensor, y: Tensor, r: int, report: Callable[[str], object] = str) -> Tensor:
+def cross_validated(f: Tensor, y: Tensor, r: int, report: Report) -> Tensor:
     """Scores for the training samples themselves, each from a linear probe fitted without it."""
     scores = f.new_empty(len(f), r)
     order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0)).to(f.device)
@@ -152,9 +149,7 @@ def cross_validated(f: Tensor, y: Tensor, r: int, report: Callable[[str], object
     return scores
 
 
-def knn(
-    f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Callable[[str], object] = str
-) -> Tensor:
+def knn(f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Report) -> Tensor:
     """The k nearest training samples vote, each with the weight exp(cosine / 0.1).
 
     k is 200. If a class has fewer samples, larger classes would outvote it. So k is then a third
@@ -163,14 +158,12 @@ def knn(
     sizes = y.bincount().cpu()
     smallest = int(sizes[sizes > 0].min())
     k = 200 if smallest >= 200 else max(smallest // 3, 5)
-    cosine, nearest = neighbours(f, f_test, k, report)
-    return f.new_zeros(len(f_test), r).scatter_add(1, y[nearest], (cosine / 0.1).exp())
+    cosines, nearest = neighbours(f, f_test, k, report)
+    return f.new_zeros(len(f_test), r).scatter_add(1, y[nearest], (cosines / 0.1).exp())
 
 
 @torch.no_grad()
-def neighbours(
-    f: Tensor, f_test: Tensor, k: int, report: Callable[[str], object] = str
-) -> tuple[Tensor, Tensor]:
+def neighbours(f: Tensor, f_test: Tensor, k: int, report: Report) -> tuple[Tensor, Tensor]:
     """For each row of f_test, its k nearest rows of f: their cosines, and their row numbers."""
     f, found = F.normalize(f, dim=1), []
     # All cosines at once may not fit in memory, so compute them a block at a time. The blocks

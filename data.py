@@ -2,7 +2,6 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plumbing import arrays, domains, downloads, flags, folders, images, look, tables
-from plumbing.dataset import Dataset, Listing, Split, join, number_classes, union
-from plumbing.errors import Mistake, say
+from plumbing import arrays, checkpoints, diagnosis, domains, downloads, flags, folders, images
+from plumbing.dataset import Dataset, Listing, Split, join, union
+from plumbing.errors import Mistake, one_line, say
+from plumbing.splits import number_classes
 
 # ---- The recipes: the defaults that a data set brings. A flag on the command line overrides them.
 
@@ -23,6 +23,7 @@ EVERY: dict[str, Any] = {
     "lr": 0.1,
     "weight_decay": 5e-4,
     "views": "simsiam",
+    "flip": True,
     "blur": True,
     "image_size": 32,
     # Not in the paper. They keep the first steps from collapsing the embeddings (erratum 10).
@@ -66,14 +67,16 @@ RECIPES: dict[str, dict[str, Any]] = {
         epochs=12,
     ),
 }
-RECIPE_CHOICES = ["paper", "fast", "photos"]  # the values of --recipe
+RECIPE_CHOICES = {  # the values of --recipe, as --help explains them
+    "paper": "is B.2, plus a warm-up and gradient clipping.",
+    "fast": "is ours, for tables and quick experiments on a laptop.",
+    "photos": "is ours too: a little slower, and more accurate on photographs.",
+}
+IN_HELP = {"the demo": RECIPES["demo"], "CIFAR": RECIPES["small images"]}  # --help shows these
 
 
-def recipe(*names: str, fast: bool = False, choice: str = "paper") -> dict[str, Any]:
-    """The defaults for training on these data sets. The first name chooses the row of RECIPES.
-
-    choice is the value of --recipe. fast=True is short for choice="fast".
-    """
+def recipe(*names: str, choice: str) -> dict[str, Any]:
+    """The defaults for these data sets at this --recipe. The first name chooses among RECIPES."""
     if names[0] in DEMOS:
         kind = "demo"
     elif names[0] in LARGE:
@@ -83,7 +86,7 @@ def recipe(*names: str, fast: bool = False, choice: str = "paper") -> dict[str, 
     else:
         kind = "small images"
 
-    if fast or choice == "fast":
+    if choice == "fast":
         changes = RECIPES["fast table" if kind == "table" else "fast"]
     elif choice == "photos" and kind == "table":
         raise Mistake(f"--recipe photos needs images, and {names[0]} is a table: use --recipe fast")
@@ -92,18 +95,6 @@ def recipe(*names: str, fast: bool = False, choice: str = "paper") -> dict[str, 
     # The paper mirrors all images. We do not mirror digits, since that changes their meaning.
     flip = not any(name in DIGITS for name in names)
     return RECIPES[kind] | changes | {"flip": flip}
-
-
-def training_flags(
-    doc: str | None,
-    archs: Collection[str],
-    views: Collection[str],
-    recipes: Collection[str] = ("paper", "fast"),  # copies of older scripts know only these two
-) -> flags.Parser:
-    """The flags that the four scripts share. Their --help shows the defaults above."""
-    parser = flags.training(doc, archs, views, recipes)
-    parser.recipes = {"the demo": recipe("demo"), "CIFAR": recipe("cifar10")}
-    return parser
 
 
 # ---- Label noise (B.5)
@@ -115,7 +106,9 @@ def add_noise(dataset: Dataset, rate: float, kind: str, seed: int) -> tuple[Data
     Each label changes with probability rate. The paper's "symmetric" noise moves it to any other
     class. "pair" noise, which the paper lacks, moves it to the next class. Test labels stay clean.
     """
-    labels, r = dataset.train.labels, len(dataset.classes)
+    if dataset.train.y is None:
+        return dataset, 0.0
+    labels, r = dataset.train.y, len(dataset.classes)
     generator = torch.Generator().manual_seed(seed)
     moves = torch.rand(len(labels), generator=generator) < rate
     shift = 1 if kind == "pair" else torch.randint(1, r, labels.shape, generator=generator)
@@ -199,13 +192,13 @@ def demo(name: str, size: int, limit: int | None) -> Dataset:
 
 def locate(name: str) -> str:
     """Check --dataset. One of NAMES stays as it is; a folder or .npz becomes its absolute path."""
-    return name if name in NAMES else look.for_path(name, NAMES)
+    return name if name in NAMES else diagnosis.data_path(name, NAMES)
 
 
 def load(name: str, args: Namespace, ranges: Tensor | None = None, title: str = "") -> Dataset:
     """Read a data set, print what it holds, and warn of anything that looks wrong."""
     dataset = read(name, args, ranges)
-    look.report(dataset, name, title)
+    diagnosis.report(dataset, name, title)
     return dataset
 
 
@@ -220,9 +213,8 @@ def read(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
         return arrays.build(name, downloads.fetch(name, root), size, limit)
     if name not in NAMES and Path(name).is_file():  # the user's .npz
         shape = arrays.shapes(Path(name))["x_train"]
-        if len(shape) == 2:
-            tables.check_arch(args.arch, name)
-            ranges = tables.stored_ranges(args, columns=shape[1]) if ranges is None else ranges
+        if len(shape) == 2 and ranges is None:
+            ranges = earlier_ranges(args, columns=shape[1])
         return arrays.read(Path(name), size, limit, ranges)
 
     # The other data sets are folders of image files.
@@ -242,6 +234,16 @@ def read(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
     return images.read(name, folder, train, test, classes, size=size, limit=limit, data_dir=root)
 
 
+def earlier_ranges(args: Namespace, columns: int) -> Tensor | None:
+    """How a table was scaled for the weights that we start from: the run's own, or --init's."""
+    if run := args.out if flags.begun(args) else args.init:
+        saved = checkpoints.read(Path(run).expanduser())
+        if saved["shape"] == [columns]:
+            say(one_line(f"scaling the columns as {run} did"))
+            return saved["ranges"]
+    return None
+
+
 def all_samples(dataset: Dataset) -> Split:
     """The training samples for a loss that needs no labels: those with a label, then the rest."""
     return join([dataset.train, dataset.unlabelled]) if dataset.unlabelled else dataset.train
@@ -249,6 +251,8 @@ def all_samples(dataset: Dataset) -> Split:
 
 def labelled_samples(dataset: Dataset) -> Split:
     """The training samples for a loss that needs labels."""
+    if dataset.train.y is None:
+        raise Mistake("--dataset has no labels: give it class folders, or y_train in an .npz")
     if dataset.unlabelled:
         say(f"leaving out {len(dataset.unlabelled):,} unlabelled samples: this run needs labels")
     return dataset.train
@@ -271,10 +275,3 @@ def load_domains(args: Namespace, ranges: Tensor | None = None) -> dict[str, Dat
         loaded[name] = load(paths[name], args, ranges, title=f"{name}: ")
         ranges = loaded[name].ranges
     return domains.match_classes({name: loaded[name] for name in paths}, args.source)
-
-
-# Earlier releases had these names here. Programs may still import them from this file.
-from plumbing.domains import domain_names  # noqa: E402, F401
-from plumbing.look import describe  # noqa: E402, F401
-from plumbing.predictions import label_of, read_new  # noqa: E402, F401
-from plumbing.tables import stored_ranges  # noqa: E402, F401

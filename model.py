@@ -59,8 +59,13 @@ class Encoder(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.backbone(x))
 
+    @property
+    def classifies(self) -> bool:
+        """Whether the head gives class scores, and not embeddings."""
+        return isinstance(self.head, nn.Linear)
 
-# ---- The paper's networks and optimiser (B.2)
+
+# ---- The paper's networks and schedule (B.2)
 
 
 def dense(widths: Sequence[int]) -> list[nn.Module]:
@@ -136,18 +141,6 @@ def cosine(optimizer: torch.optim.Optimizer, steps: int, warmup: float = 0.0) ->
         return (1 + math.cos(math.pi * (step - rising) / max(steps - rising, 1))) / 2
 
     return LambdaLR(optimizer, factor)
-
-
-def sgd(
-    model: nn.Module, steps: int, lr: float, weight_decay: float, warmup: float = 0.0
-) -> tuple[torch.optim.SGD, LambdaLR]:
-    """SGD with momentum 0.9, and cosine decay. Only adaptation's --head linear calls this.
-
-    An edit here does not change how the network is trained. Each train_*.py builds its own
-    optimiser, under the banner "Optimiser".
-    """
-    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9, weight_decay=weight_decay)
-    return optimizer, cosine(optimizer, steps, warmup)
 
 
 # ---- Not in the paper: backbones for a laptop and for tables, and our recipes' optimiser
@@ -312,7 +305,7 @@ def resize_floats(x: Any, side: int) -> Tensor:
 
 
 def scale_rows(rows: Any, ranges: Tensor) -> Tensor:
-    """Scale each column as training did. plumbing/tables.py explains ranges."""
+    """Scale each column as training did. plumbing/arrays.py explains ranges."""
     low, high, *bounds = ranges
     expected = f"need a tensor or array of N x {len(low)} finite numbers, as in the run's table"
     try:

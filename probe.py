@@ -20,15 +20,13 @@ from torch import Tensor
 
 import classifiers
 import data
-from classifiers import ETA as ETA  # train_uda.py reads it from here
 from classifiers import accuracy, class_means, knn, linear, neighbours, ridge, scheduled
-from model import ARCHS, Encoder
-from plumbing import checkpoints, devices, export, predictions, probing, progress, weights
+from model import Encoder
+from plumbing import checkpoints, devices, display, probe_io
 from plumbing.dataset import Dataset, Split, checksum, floats, random_part, union
+from plumbing.display import live
 from plumbing.domains import sources_and_targets
 from plumbing.errors import Mistake, is_main, launch, say, warn
-from plumbing.pictures import draw_rows
-from plumbing.progress import live
 
 BASELINES = ("ce", "focal", "gce")  # with these losses, the model's head is the classifier
 KNN_QUERIES = 60_000  # kNN is slow on large data, so it gets at most this many test samples
@@ -73,7 +71,7 @@ def evaluate(model: Encoder, dataset: Dataset, own_head: bool = False) -> dict[s
 
 
 def score(
-    model: Encoder, dataset: Dataset, f: Tensor, f_test: Tensor, own_head: bool = False
+    model: Encoder, dataset: Dataset, f: Tensor, f_test: Tensor, own_head: bool
 ) -> dict[str, Any]:
     """What evaluate returns, given the features of the training and the test samples."""
     y, y_test, r = dataset.train.labels.to(f.device), dataset.test.labels, len(dataset.classes)
@@ -123,7 +121,7 @@ def basis(y_test: Tensor) -> dict[str, Any]:
 
 def adapt(model: Encoder, source: Dataset, f_test: Tensor, args: Namespace) -> Tensor:
     """Class scores for f_test, from the classifier that --head names, fitted on the source."""
-    if args.loss in BASELINES:
+    if model.classifies:
         return project(model, f_test)
     f, r = embed(model, source.train), len(source.classes)
     y = source.train.labels.to(f.device)
@@ -180,8 +178,8 @@ def draw_neighbours(model: Encoder, train: Split, path: Path) -> None:
     """Draw twelve training samples, each followed by the five with the most similar features."""
     part = random_part(train, 10_000)
     f = embed(model, part)
-    _, nearest = neighbours(f, f[:12], 6)  # the nearest of all is the sample itself
-    draw_rows(path, [part.x[:12], *part.x[nearest.T[1:]]])
+    _, nearest = neighbours(f, f[:12], 6, report=str)  # the nearest of all is the sample itself
+    display.draw_rows(path, [part.x[:12], *part.x[nearest.T[1:]]])
 
 
 def count_features(model: Encoder, split: Split) -> int:
@@ -193,7 +191,7 @@ def predictor(
 ) -> Callable[[Tensor], Tensor]:
     """Fit the classifier that the run reports, as a function from features to probabilities."""
     r = len(dataset.classes)
-    if own_head or (args.domains and args.loss in BASELINES):
+    if own_head or (args.domains and model.classifies):
         return lambda f: project(model, f).softmax(dim=1)
     if not args.domains:
         f = embed(model, dataset.train)
@@ -211,20 +209,20 @@ def predictor(
     return lambda f: (f.cpu() @ w + b).softmax(dim=1)
 
 
-def write_predictions(
+def predict(
     path: Path, model: Encoder, dataset: Dataset, own_head: bool, args: Namespace
 ) -> dict[str, list]:
     """Label the samples of --predict, and write a CSV file with a line for each."""
     if dataset.train.y is None:
         raise Mistake("--predict needs labels to learn from: give a --dataset that has some")
     place = Path(args.predict).expanduser()
-    new, given = predictions.read_new(place, args, dataset.classes, dataset.ranges)
+    new, given = probe_io.read_new(place, args, dataset.classes, dataset.ranges)
     probabilities = predictor(model, dataset, own_head, args)
-    confidence, labels = predictions.in_blocks(new.train, lambda x: probabilities(embed(model, x)))
+    confidence, labels = probe_io.in_blocks(new.train, lambda x: probabilities(embed(model, x)))
 
     # A classifier can memorise the labels that it was fitted on, also the wrong ones. The linear
     # probe does so only if it has few samples for each feature.
-    rows = predictions.rows_in(dataset.train, new.train)
+    rows = probe_io.rows_in(dataset.train, new.train)
     seen = rows >= 0
     count, n = int(seen.sum()), len(dataset.train)
     if count and (own_head or args.domains or n < 5):
@@ -236,21 +234,15 @@ def write_predictions(
         confidence[seen], labels[seen] = scores.softmax(dim=1).cpu()[rows[seen]].max(dim=1)
     live("")
     names = [dataset.classes[label] for label in labels.tolist()]
-    return predictions.write(path, new.train, names, confidence.clamp(0, 1), given)
+    return probe_io.write_predictions(path, new.train, names, confidence.clamp(0, 1), given)
 
 
 # ---- Not in the paper: opening a run, and the command line
 
 
-def settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """A run's flags. A flag that an old checkpoint lacks gets its default."""
-    defaults = vars(data.training_flags(None, ARCHS, []).parse_args([])) | data.EVERY
-    return defaults | probing.flags_of(checkpoint)
-
-
 def restore(checkpoint: dict[str, Any]) -> Encoder:
     """The trained model of a checkpoint, in eval mode on the CPU."""
-    args = settings(checkpoint)
+    args = checkpoint["args"]
     remedy = "use the model.py that the run was trained with"
     try:
         model = Encoder(
@@ -263,19 +255,13 @@ def restore(checkpoint: dict[str, Any]) -> Encoder:
         )
     except ValueError as error:
         raise Mistake(f"model.py cannot build this run's network: {error}; {remedy}") from error
-    weights.load(model, checkpoint["model"], remedy)
+    checkpoints.load_weights(model, checkpoint["model"], remedy)
     return model.eval()
-
-
-def initialise(model: Encoder, args: Namespace, classes: list[str]) -> None:
-    """Load the weights of --init into the model."""
-    head_classes = classes if args.loss in BASELINES else None
-    weights.initialise(model, args.init, args.arch, head_classes)
 
 
 def is_own(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> bool:
     """Whether this is the data that the run was trained on. It may have moved since."""
-    if getattr(args, "noise", None) and dataset.train.y is not None:
+    if args.noise:
         dataset, _ = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
     same_name = args.dataset == checkpoint["args"]["dataset"]
     return same_name or checksum(dataset) == checkpoint["checksum"]
@@ -283,7 +269,7 @@ def is_own(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> boo
 
 def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
     """The data to fit the probes on, and whether the model's own head can classify it."""
-    probing.check_data(checkpoint, [args.dataset], "--dataset")
+    probe_io.check_data(checkpoint, [args.dataset], "--dataset")
     dataset = data.load(data.locate(args.dataset), args, checkpoint["ranges"])
     if args.domains or not is_own(dataset, checkpoint, args):
         if args.noise:
@@ -293,7 +279,7 @@ def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
         dataset, rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
         which = "noisy labels" if args.limit == checkpoint["args"]["limit"] else "noise, drawn anew"
         say(f"fitting on this run's {which}: it changed {rate:.1%} of the training labels")
-    probing.check_unchanged(dataset, checkpoint, args)
+    probe_io.check_unchanged(dataset, checkpoint, args)
     own_head = args.loss in BASELINES and dataset.classes == checkpoint["classes"]
     if own_head:
         say("the accuracy called linear is that of the run's own classifier")
@@ -304,18 +290,14 @@ def load_domains(checkpoint: dict[str, Any], args: Namespace) -> dict[str, Datas
     """The domains of an adaptation run."""
     domains = data.load_domains(args, checkpoint["ranges"])
     if args.loss in BASELINES:
-        probing.check_source(checkpoint, domains, args.source)
+        probe_io.check_source(checkpoint, domains, args.source)
     seen = domains[args.source] if args.loss in BASELINES else union(list(domains.values()))
-    probing.check_unchanged(seen, checkpoint, args)
+    probe_io.check_unchanged(seen, checkpoint, args)
     return domains
 
 
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    return probing.parse_args(__doc__, argv, locate=data.locate)
-
-
 def main(argv: list[str] | None = None) -> dict[str, Any]:
-    given = parse_args(argv)
+    given = probe_io.parse_args(__doc__, argv, locate=data.locate)
     device = devices.choose(given.device)
     if not is_main():  # under torchrun, one process is enough
         return {}
@@ -323,14 +305,14 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     # ---- The run. args are its flags, with those of this command in their place.
     checkpoint = checkpoints.read(Path(given.checkpoint).expanduser())
     model = restore(checkpoint)
-    args = probing.combine(settings(checkpoint), given, epochs_done=len(checkpoint["log"]))
-    edited = weights.warn_if_edited(model, checkpoint)
+    args = probe_io.combine(checkpoint, given)
+    edited = checkpoints.warn_if_edited(model, checkpoint)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
 
     # ---- The data: an adaptation run's domains, or one data set
     domains, own_head = {}, False
     if args.domains and not given.dataset:
-        probing.check_data(checkpoint, args.domains, "--domains")
+        probe_io.check_data(checkpoint, args.domains, "--domains")
         args.domains, args.source = data.locate_domains(args.domains, args.source)
         domains = load_domains(checkpoint, args)
         dataset = union(list(domains.values()))
@@ -343,36 +325,22 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     result: dict[str, Any] = {}
     features: list[Tensor] = []
     if given.predict:
-        labelled = predictions.source_of(domains, args.source) if domains else dataset
-        result = write_predictions(Path(given.out).expanduser(), model, labelled, own_head, args)
+        labelled = probe_io.source_of(domains, args.source) if domains else dataset
+        result = predict(Path(given.out).expanduser(), model, labelled, own_head, args)
     elif domains:
         result = transfer(model, domains, args)
     elif dataset.testable:
         f, f_test = embed(model, dataset.train), embed(model, dataset.test)
         result, features = score(model, dataset, f, f_test, own_head), [f, f_test]
     if not given.predict and (result or not given.export):
-        progress.report(result, note=edited and f"{edited} was edited after training")
+        display.report(result, note=edited and f"{edited} was edited after training")
 
     if given.export:
         f, f_test = features or [embed(model, dataset.train), embed(model, dataset.test)]
         if dataset.unlabelled:
             f = torch.cat([f, embed(model, dataset.unlabelled)])
-        export.write(Path(given.export).expanduser(), dataset, f, f_test)
+        probe_io.export(Path(given.export).expanduser(), dataset, f, f_test)
     return result
-
-
-# Earlier releases had these names here. Programs may still import them from this file.
-from plumbing.domains import transfer_pairs  # noqa: E402, F401
-from plumbing.predictions import source_of  # noqa: E402, F401
-from plumbing.probing import check_unchanged  # noqa: E402, F401
-
-
-def predict(
-    model: Encoder, f_new: Tensor, dataset: Dataset, own_head: bool, args: Namespace
-) -> tuple[Tensor, Tensor]:
-    """The confidence and the class number for each row of f_new."""
-    confidence, labels = predictor(model, dataset, own_head, args)(f_new).max(dim=1)
-    return confidence.clamp(0, 1), labels
 
 
 if __name__ == "__main__":

@@ -32,24 +32,20 @@ import augment
 import data
 import probe
 from model import ARCHS, Encoder, Muon, cosine
-from plumbing import devices, flags, look, runs
-from plumbing.batches import batches, fit_batch_size
+from plumbing import devices, diagnosis, flags
+from plumbing.dataset import batches, fit_batch_size
 from plumbing.devices import gather
 from plumbing.errors import Mistake, is_main, launch
 from plumbing.flags import FRACTION, NOT_NEGATIVE, POSITIVE
+from plumbing.run import Run
 from specl import diagnostics, focal_loss, gce_loss, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = data.training_flags(__doc__, ARCHS, augment.VIEWS, data.RECIPE_CHOICES)
+    parser = flags.training(__doc__, ARCHS, augment.VIEWS, data.RECIPE_CHOICES, data.IN_HELP)
     add = parser.add
     add("--tau", 0.5, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
-    add(
-        "--mu",
-        10.0,
-        "the weight of the loss's term that pushes all pairs apart (B.2)",
-        type=POSITIVE,
-    )
+    add("--mu", 10.0, "the weight of the push, which spreads all pairs apart (B.2)", type=POSITIVE)
     add("--noise", 0.4, "the share of training labels that we make wrong", type=FRACTION)
     add(
         "--noise-type",
@@ -107,8 +103,7 @@ def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
 
-    # ---- Processes. This part is PyTorch's way to use several GPUs, and not the paper's subject.
-    # `torchrun --nproc-per-node 2` starts this script twice. Each process takes one GPU.
+    # ---- Processes. `torchrun --nproc-per-node 2` starts this script twice, once for each GPU.
     device = devices.choose(args.device)
     if devices.processes() > 1 and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
@@ -117,47 +112,27 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     # ---- Data, label noise and views (B.1, B.5, B.2)
     dataset = data.load(args.dataset, args)
     dataset, noise_rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
-    look.report_noise(dataset, args, noise_rate, is_users=args.dataset not in data.NAMES)
+    diagnosis.report_noise(dataset, args, noise_rate, is_users=args.dataset not in data.NAMES)
     train = data.labelled_samples(dataset).to(device)
-    labels = train.labels  # the noisy ones
-    # The batch size counts all processes together. A default one shrinks if the data is smaller.
-    args.batch_size = fit_batch_size(train, args)
-    steps = args.epochs * (len(train) // args.batch_size)
-    (view,) = augment.choose(
-        args.views,
-        flip=args.flip,
-        scale=args.view_scale,
-        blurred=args.blur,
-        alpha=args.alpha,  # not in the paper: the last three are for DACL, which mixes two samples
-        rho=args.rho,
-        sigma=args.sigma,
-    )
+    args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
+    (view,) = augment.choose(args)
 
     # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.
     torch.manual_seed(args.seed)
     baseline = args.loss in probe.BASELINES  # then the head is a classifier
     classes = len(dataset.classes) if baseline else None
     model = Encoder(
-        args.arch,
-        dataset.shape,
-        width=args.width,
-        depth=args.depth,
-        output_bn=args.output_bn,
-        classes=classes,
+        args.arch, dataset.shape, args.width, args.depth, output_bn=args.output_bn, classes=classes
     )
-    if args.init and not flags.begun(args):  # not in the paper: start from trained weights
-        probe.initialise(model, args, dataset.classes)
-    # Not in the paper: the channels-last memory format makes convolutions faster.
-    model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
 
-    # Not in the paper: network is the same model, wrapped for several GPUs and for speed.
-    network: Any = model
+    # ---- Speed and several GPUs; not in the paper
+    model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
+    network: Any = model  # the same model, wrapped if there are several processes
     if dist.is_initialized():
         if device.type == "cuda":  # let BatchNorm see the samples of all GPUs
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         network = DistributedDataParallel(network)  # averages the processes' gradients
-        # By default, each forward pass overwrites BatchNorm's buffers. The second view's pass would
-        # then break the first view's gradient. PyTorch renamed this option, so set both names.
+        # The second view's pass must not overwrite BatchNorm's buffers. This option has two names.
         network.broadcast_buffers = network.forward_sync_buffers = False
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
     # In fp16, the scaler multiplies the loss so that small gradients do not round to 0.
@@ -169,6 +144,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         optimizer = SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)
     else:  # not in the paper: the optimiser of --recipe fast and --recipe photos
         optimizer = Muon(model.parameters(), args.lr, dtype)
+    steps = args.epochs * (len(train) // args.batch_size)
     schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 
     # ---- THE METHOD (B.5)
@@ -187,18 +163,13 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         alone_on_gpu = device.type == "cuda" and not dist.is_initialized()
         loss_of = torch.compile(loss_of, mode="reduce-overhead" if alone_on_gpu else None)
 
-    # ---- Training
-    # Open the run's folder. If the run was interrupted, this loads its checkpoint.
-    # leave=False: if the run is finished already, return its result, and do not exit Python.
-    run = runs.start(args, dataset, [view], model, optimizer, schedule, scaler, leave=False)
-    if run.result:  # the run has been finished before
-        return run.result
-
-    with run:
+    # ---- Training. Run loads the checkpoint in --out, or else the weights of --init.
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "scaler": scaler}
+    with Run(__file__, args, dataset, train, [view], state) as run:
         for epoch in range(run.epoch, args.epochs):
-            for x, rows in batches(train, epoch, args):  # this process's share of each batch
+            for x, rows in batches(train, args.batch_size, args.seed, epoch):
                 optimizer.zero_grad()
-                loss, terms = loss_of(x, labels[rows])
+                loss, terms = loss_of(x, train.labels[rows])
                 scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
                 # Not in the paper: without a clip, the first steps can collapse the embeddings.
@@ -206,24 +177,24 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
-                runs.record(run, loss, **terms)
+                run.record(loss, terms)
 
             watched = probe.watch(model, dataset, epoch, args.eval_every)
             # Table 11 averages the accuracy of the last five epochs. Log four of them here. The
             # fifth is evaluated after the loop.
             if is_main() and dataset.testable and args.epochs - 5 <= epoch < args.epochs - 1:
                 watched["linear"] = probe.evaluate(model, dataset, baseline)["linear"]
-            runs.end_epoch(run, **watched)
+            run.end_epoch(**watched)  # logs and saves
 
         # ---- Evaluation (B.5): fit classifiers on the noisy labels, and test them on clean ones
-        if not is_main():  # only the first process evaluates
-            return {}
+        if run.result or not is_main():  # it was finished before, or another process evaluates
+            return run.result
         probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
         scores = probe.evaluate(model, dataset, baseline)
         last5 = [entry["linear"] for entry in [*run.log, scores] if "linear" in entry]
         if last5:  # empty if the data has no test labels
             scores |= {"last5_mean": statistics.mean(last5), "last5_std": statistics.pstdev(last5)}
-        return runs.finish(run, scores | {"noise_rate": noise_rate})
+        return run.finish(scores | {"noise_rate": noise_rate})
 
 
 if __name__ == "__main__":

@@ -29,31 +29,22 @@ import augment
 import data
 import probe
 from model import ARCHS, Encoder, Muon, cosine
-from plumbing import devices, flags, runs
-from plumbing.batches import batches, fit_batch_size
+from plumbing import devices, flags
+from plumbing.dataset import batches, fit_batch_size
 from plumbing.devices import gather
 from plumbing.errors import is_main, launch
 from plumbing.flags import NOT_NEGATIVE, POSITIVE
+from plumbing.run import Run
 from specl import diagnostics, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     views = [*augment.VIEWS, "simsiam+dacl"]
-    parser = data.training_flags(__doc__, ARCHS, views, data.RECIPE_CHOICES)
+    parser = flags.training(__doc__, ARCHS, views, data.RECIPE_CHOICES, data.IN_HELP)
     add = parser.add
     add("--tau", 0.5, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
-    add(
-        "--mu",
-        10.0,
-        "the weight of the loss's term that pushes all pairs apart (B.2)",
-        type=POSITIVE,
-    )
-    add(
-        "--loss",
-        "spectral",
-        "the spectral loss (Table 7) or InfoNCE (Eq. A.1); both use --tau",
-        choices=["spectral", "infonce"],
-    )
+    add("--mu", 10.0, "the weight of the push, which spreads all pairs apart (B.2)", type=POSITIVE)
+    add("--loss", "spectral", "the loss; InfoNCE uses --tau too", choices=["spectral", "infonce"])
     add("--temperature", 0.5, "InfoNCE divides cosines by this; our choice", type=POSITIVE)
     flags.add_eval_every(parser)
     args = parser.parse_args(argv)
@@ -81,8 +72,7 @@ def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
 
-    # ---- Processes. This part is PyTorch's way to use several GPUs, and not the paper's subject.
-    # `torchrun --nproc-per-node 2` starts this script twice. Each process takes one GPU.
+    # ---- Processes. `torchrun --nproc-per-node 2` starts this script twice, once for each GPU.
     device = devices.choose(args.device)
     if devices.processes() > 1 and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
@@ -91,37 +81,21 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     # ---- Data and views (B.1, B.2)
     dataset = data.load(args.dataset, args)
     train = data.all_samples(dataset).to(device)  # no label is used in training
-    # The batch size counts all processes together. A default one shrinks if the data is smaller.
-    args.batch_size = fit_batch_size(train, args)
-    steps = args.epochs * (len(train) // args.batch_size)
-    views = augment.choose(
-        args.views,
-        flip=args.flip,
-        scale=args.view_scale,
-        blurred=args.blur,
-        alpha=args.alpha,  # not in the paper: the last three are for DACL, which mixes two samples
-        rho=args.rho,
-        sigma=args.sigma,
-    )
+    args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
+    views = augment.choose(args)  # one kind of view, or two with --views simsiam+dacl
 
     # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.
     torch.manual_seed(args.seed)
-    model = Encoder(
-        args.arch, dataset.shape, width=args.width, depth=args.depth, output_bn=args.output_bn
-    )
-    if args.init and not flags.begun(args):  # not in the paper: start from trained weights
-        probe.initialise(model, args, dataset.classes)
-    # Not in the paper: the channels-last memory format makes convolutions faster.
-    model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
+    model = Encoder(args.arch, dataset.shape, args.width, args.depth, output_bn=args.output_bn)
 
-    # Not in the paper: network is the same model, wrapped for several GPUs and for speed.
-    network: Any = model
+    # ---- Speed and several GPUs; not in the paper
+    model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
+    network: Any = model  # the same model, wrapped if there are several processes
     if dist.is_initialized():
         if device.type == "cuda":  # let BatchNorm see the samples of all GPUs
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         network = DistributedDataParallel(network)  # averages the processes' gradients
-        # By default, each forward pass overwrites BatchNorm's buffers. The second view's pass would
-        # then break the first view's gradient. PyTorch renamed this option, so set both names.
+        # The second view's pass must not overwrite BatchNorm's buffers. This option has two names.
         network.broadcast_buffers = network.forward_sync_buffers = False
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
     # In fp16, the scaler multiplies the loss so that small gradients do not round to 0.
@@ -133,6 +107,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         optimizer = SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)
     else:  # not in the paper: the optimiser of --recipe fast and --recipe photos
         optimizer = Muon(model.parameters(), args.lr, dtype)
+    steps = args.epochs * (len(train) // args.batch_size)
     schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 
     # ---- THE METHOD (Eq. B.1 and Table 7)
@@ -143,7 +118,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
 
     def loss_of(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         loss = x.new_zeros(())
-        for view in views:  # one kind of view, or two with --views simsiam+dacl
+        for view in views:
             view1, view2 = view(x), view(x)  # a positive pair
             z1, z2 = embed(view1), embed(view2)
             loss = loss + criterion(z1, z2, args)
@@ -153,18 +128,11 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         alone_on_gpu = device.type == "cuda" and not dist.is_initialized()
         loss_of = torch.compile(loss_of, mode="reduce-overhead" if alone_on_gpu else None)
 
-    # ---- Training
-    # Open the run's folder. If the run was interrupted, this loads its checkpoint.
-    # leave=False: if the run is finished already, return its result, and do not exit Python.
-    run = runs.start(
-        args, dataset, views, model, optimizer, schedule, scaler, leave=False, train=train
-    )
-    if run.result:  # the run has been finished before
-        return run.result
-
-    with run:
+    # ---- Training. Run loads the checkpoint in --out, or else the weights of --init.
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "scaler": scaler}
+    with Run(__file__, args, dataset, train, views, state) as run:
         for epoch in range(run.epoch, args.epochs):
-            for x, _ in batches(train, epoch, args):  # this process's share of each batch
+            for x, _ in batches(train, args.batch_size, args.seed, epoch):
                 optimizer.zero_grad()
                 loss, terms = loss_of(x)
                 scaler.scale(loss).backward()
@@ -174,15 +142,14 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
-                runs.record(run, loss, **terms)
-            watched = probe.watch(model, dataset, epoch, args.eval_every)
-            runs.end_epoch(run, **watched)  # prints a line; saves a checkpoint, once a minute
+                run.record(loss, terms)
+            run.end_epoch(**probe.watch(model, dataset, epoch, args.eval_every))  # logs and saves
 
         # ---- Evaluation (B.3, B.6): fit classifiers on the frozen network, and test them
-        if not is_main():  # only the first process evaluates
-            return {}
+        if run.result or not is_main():  # it was finished before, or another process evaluates
+            return run.result
         probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
-        return runs.finish(run, probe.evaluate(model, dataset))
+        return run.finish(probe.evaluate(model, dataset))
 
 
 if __name__ == "__main__":

@@ -33,27 +33,23 @@ from torch.optim import SGD, Optimizer
 import augment
 import data
 import probe
+from classifiers import ETA
 from model import ARCHS, Encoder, Muon, cosine
-from plumbing import devices, flags, runs
-from plumbing.batches import batches, fit_batch_size
-from plumbing.dataset import union
+from plumbing import devices, flags
+from plumbing.dataset import batches, fit_batch_size, union
 from plumbing.devices import gather
-from plumbing.domains import sources_and_targets
+from plumbing.domains import domain_names, sources_and_targets
 from plumbing.errors import Mistake, is_main, launch
 from plumbing.flags import NOT_NEGATIVE, POSITIVE
+from plumbing.run import Run
 from specl import diagnostics, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = data.training_flags(__doc__, ARCHS, augment.VIEWS, data.RECIPE_CHOICES)
+    parser = flags.training(__doc__, ARCHS, augment.VIEWS, data.RECIPE_CHOICES, data.IN_HELP)
     add = parser.add
     add("--tau", 0.5, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
-    add(
-        "--mu",
-        10.0,
-        "the weight of the loss's term that pushes all pairs apart (B.2)",
-        type=POSITIVE,
-    )
+    add("--mu", 10.0, "the weight of the push, which spreads all pairs apart (B.2)", type=POSITIVE)
     add(
         "--loss",
         "spectral",
@@ -73,7 +69,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         "--head",
         "ridge",
         "the classifier that is fitted on the source. The paper's experiments use linear (B.4)."
-        f" ridge is that of its theory (Eq. 3.4), with our eta of {probe.ETA}."
+        f" ridge is that of its theory (Eq. 3.4), with our eta of {ETA}."
         " probe.py --head tries the other one on a finished run",
         choices=["ridge", "linear"],
     )
@@ -84,7 +80,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args.domains, args.source = data.locate_domains(args.domains or [args.dataset], args.source)
     args.dataset = args.domains[0]
     if args.loss == "ce" and not args.source:
-        raise Mistake(f"--loss ce needs a --source: {', '.join(data.domain_names(args.domains))}")
+        raise Mistake(f"--loss ce needs a --source: {', '.join(domain_names(args.domains))}")
     recipe = data.recipe(*args.domains, choice=args.recipe)
     return flags.resolve("train_uda", parser, args, recipe)
 
@@ -105,8 +101,7 @@ def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
 
-    # ---- Processes. This part is PyTorch's way to use several GPUs, and not the paper's subject.
-    # `torchrun --nproc-per-node 2` starts this script twice. Each process takes one GPU.
+    # ---- Processes. `torchrun --nproc-per-node 2` starts this script twice, once for each GPU.
     device = devices.choose(args.device)
     if devices.processes() > 1 and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
@@ -122,43 +117,24 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     else:  # the paper's method, which sees all domains, and no labels
         dataset = union(list(domains.values()))
         train = data.all_samples(dataset).to(device)
-    # The batch size counts all processes together. A default one shrinks if the data is smaller.
-    args.batch_size = fit_batch_size(train, args)
-    steps = args.epochs * (len(train) // args.batch_size)
-    (view,) = augment.choose(
-        args.views,
-        flip=args.flip,
-        scale=args.view_scale,
-        blurred=args.blur,
-        alpha=args.alpha,  # not in the paper: the last three are for DACL, which mixes two samples
-        rho=args.rho,
-        sigma=args.sigma,
-    )
+    args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
+    (view,) = augment.choose(args)
 
     # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.
     torch.manual_seed(args.seed)
     classes = len(dataset.classes) if baseline else None  # a baseline's head is a classifier
     model = Encoder(
-        args.arch,
-        dataset.shape,
-        width=args.width,
-        depth=args.depth,
-        output_bn=args.output_bn,
-        classes=classes,
+        args.arch, dataset.shape, args.width, args.depth, output_bn=args.output_bn, classes=classes
     )
-    if args.init and not flags.begun(args):  # not in the paper: start from trained weights
-        probe.initialise(model, args, dataset.classes)
-    # Not in the paper: the channels-last memory format makes convolutions faster.
-    model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
 
-    # Not in the paper: network is the same model, wrapped for several GPUs and for speed.
-    network: Any = model
+    # ---- Speed and several GPUs; not in the paper
+    model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
+    network: Any = model  # the same model, wrapped if there are several processes
     if dist.is_initialized():
         if device.type == "cuda":  # let BatchNorm see the samples of all GPUs
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         network = DistributedDataParallel(network)  # averages the processes' gradients
-        # By default, each forward pass overwrites BatchNorm's buffers. The second view's pass would
-        # then break the first view's gradient. PyTorch renamed this option, so set both names.
+        # The second view's pass must not overwrite BatchNorm's buffers. This option has two names.
         network.broadcast_buffers = network.forward_sync_buffers = False
     dtype = devices.DTYPES[devices.precision(args.precision, device)]
     # In fp16, the scaler multiplies the loss so that small gradients do not round to 0.
@@ -170,6 +146,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         optimizer = SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=args.weight_decay)
     else:  # not in the paper: the optimiser of --recipe fast and --recipe photos
         optimizer = Muon(model.parameters(), args.lr, dtype)
+    steps = args.epochs * (len(train) // args.batch_size)
     schedule = cosine(optimizer, steps, args.warmup)  # the warm-up is not in the paper
 
     # ---- THE METHOD (B.4 and Eq. B.1)
@@ -190,18 +167,11 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         alone_on_gpu = device.type == "cuda" and not dist.is_initialized()
         loss_of = torch.compile(loss_of, mode="reduce-overhead" if alone_on_gpu else None)
 
-    # ---- Training
-    # Open the run's folder. If the run was interrupted, this loads its checkpoint.
-    # leave=False: if the run is finished already, return its result, and do not exit Python.
-    run = runs.start(
-        args, dataset, [view], model, optimizer, schedule, scaler, leave=False, train=train
-    )
-    if run.result:  # the run has been finished before
-        return run.result
-
-    with run:
+    # ---- Training. Run loads the checkpoint in --out, or else the weights of --init.
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "scaler": scaler}
+    with Run(__file__, args, dataset, train, [view], state) as run:
         for epoch in range(run.epoch, args.epochs):
-            for x, rows in batches(train, epoch, args):  # this process's share of each batch
+            for x, rows in batches(train, args.batch_size, args.seed, epoch):
                 optimizer.zero_grad()
                 loss, terms = loss_of(x, train.labels[rows] if baseline else None)
                 scaler.scale(loss).backward()
@@ -211,14 +181,14 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
-                runs.record(run, loss, **terms)
-            runs.end_epoch(run)  # prints a line; saves a checkpoint, at most once a minute
+                run.record(loss, terms)
+            run.end_epoch()  # logs and saves
 
         # ---- Evaluation (B.4): fit a classifier on each source, and test it on the others
-        if not is_main():  # only the first process evaluates
-            return {}
+        if run.result or not is_main():  # it was finished before, or another process evaluates
+            return run.result
         probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
-        return runs.finish(run, probe.transfer(model, domains, args))
+        return run.finish(probe.transfer(model, domains, args))
 
 
 if __name__ == "__main__":

@@ -35,8 +35,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import augment  # noqa: E402
 import train_ssl  # noqa: E402
 from model import Encoder  # noqa: E402
-from plumbing import devices, epochs, flags  # noqa: E402
-from plumbing.batches import batches  # noqa: E402
+from plumbing import devices, flags, run  # noqa: E402
+from plumbing.dataset import batches  # noqa: E402
 from plumbing.errors import Mistake, launch  # noqa: E402
 from specl import spectral_loss  # noqa: E402
 
@@ -87,7 +87,7 @@ def ours(job: Namespace) -> None:
     sys.argv += ["--recipe" if job.task == "fast" else "--arch", job.task]
     sys.argv += ["--batch-size", str(job.batch), "--epochs", "1000", "--device", job.device.type]
     sys.argv += ["--out", str(job.folder / "run"), *job.row.split()[1:]]
-    epochs.LONG_RUN = math.inf  # waiting for its turn would pass for a slow step
+    run.LONG_RUN = math.inf  # waiting for its turn would pass for a slow step
     train_ssl.batches = in_turns  # type: ignore[assignment]
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         train_ssl.main()

@@ -4,7 +4,6 @@ import json
 import math
 import statistics
 import textwrap
-from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from torch import Tensor
 import data
 import probe
 from experiments.plotting import Axes, Figure, figure, tidy
-from plumbing import checkpoints, flags
+from plumbing import checkpoints, flags, probe_io
 from plumbing.dataset import Split, union
 from plumbing.errors import Mistake
 
@@ -68,7 +67,7 @@ def read_run(folder: Path) -> Run:
         if not found and (folder / "checkpoint.pt").exists():
             args = checkpoints.read(folder)["args"]
         if "script" in args:
-            args = probe.settings({"args": args})  # adds the flags that an old run lacks
+            args = checkpoints.upgraded({"args": args})["args"]
         accuracies = {key: float(found[key]) for key in ACCURACIES if key in found}
         if args.get("loss") == "spectral":  # each term of the loss holds the constant mu * tau^2
             terms = args.get("ssl_weight", 1) + args.get("sup_weight", 0)
@@ -226,7 +225,7 @@ def draw_accuracies(runs: list[Run], differing: list[str]) -> Figure:
 def embeddings(folder: Path) -> tuple[Tensor, Tensor | None, list[str]]:
     """The head's output for up to 2,000 test samples, at length 1, with labels and class names."""
     checkpoint = checkpoints.read(folder)
-    args = Namespace(**probe.settings(checkpoint) | {"out": None, "init": None})
+    args = probe_io.flags_of(checkpoint)
     if args.loss in probe.BASELINES:
         raise Mistake("its head is a classifier")
     if args.domains:

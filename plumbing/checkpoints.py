@@ -1,22 +1,26 @@
-"""checkpoint.pt: written atomically, and read as tensors and plain values only."""
+"""checkpoint.pt: writing it, reading it without unpickling, and putting weights into a network."""
 
+import inspect
 import io
-import pickle
 import re
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from plumbing import VERSION
-from plumbing.errors import Mistake
-from plumbing.files import atomic
+from plumbing.errors import Mistake, one_line, say, warn
+from plumbing.files import atomic, read_source
+from plumbing.flags import digest
 
 FORMAT = 1
 KEYS = {"args", "model", "shape", "classes", "ranges", "checksum", "log"}
 KEYS |= {"optimizer", "schedule", "scaler"}
-ZIP, OLD_TORCH = b"PK", b"\x80\x02\x8a"  # the first bytes of torch.save's two formats
+# The flags that a run of an earlier release can lack, with the values that it trained with.
+LATER_FLAGS: dict[str, Any] = dict(recipe="paper", optimizer="sgd", init=None, overwrite=False)
+LATER_FLAGS |= dict(view_scale=1.0, blur=True, alpha=0.9, rho=0.1, sigma=0.1)
 WRAPPERS = ("state_dict", "model_state_dict", "model")
 SAVE_WEIGHTS = "load the weights into their model, and call torch.save(model.state_dict(), 'w.pth')"
 
@@ -45,7 +49,7 @@ def read(path: Path, foreign: bool = False) -> dict[str, Any]:
     if not path.is_file():
         raise Mistake(f"there is no checkpoint at {path}; give a run's folder or its checkpoint.pt")
     remedy = SAVE_WEIGHTS if foreign else "use another file or --out, or move it away"
-    content = unpack(path, foreign, remedy)
+    content = unpack(path, remedy)
     version = content.get("format") if isinstance(content, dict) else None
     if foreign and version is None and (weights := plain_weights(content)):
         return weights
@@ -54,27 +58,27 @@ def read(path: Path, foreign: bool = False) -> dict[str, Any]:
     ours = isinstance(version, int) and version == FORMAT and content.keys() >= KEYS
     if not (ours and isinstance(content["args"], dict) and "script" in content["args"]):
         raise Mistake(f"{path} is not a checkpoint of specl; {remedy}")
-    return content
+    return upgraded(content)
 
 
-def unpack(path: Path, foreign: bool, remedy: str) -> Any:
+def upgraded(run: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint or a result.json of any release, with the keys that later releases added."""
+    return {"code": {"specl": "0.1.0"}} | run | {"args": LATER_FLAGS | run["args"]}
+
+
+def unpack(path: Path, remedy: str) -> Any:
     with open(path, "rb") as file:
-        start = file.read(3)
-        if start and not start.startswith((ZIP, OLD_TORCH)):
-            raise Mistake(
-                f"{path} was not written by torch.save. It may be in another format, such as"
-                f" safetensors, or be a Git LFS pointer to the real file; {remedy}"
-            )
         try:
             # torch.load ignores the archive's checksums, so test them here.
-            if (not foreign or start.startswith(ZIP)) and zipfile.ZipFile(file).testzip():
+            if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():
                 raise zipfile.BadZipFile
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise Mistake(f"{path} holds pickled objects, which we never load; {remedy}") from error
         except Exception as error:  # a damaged archive raises many kinds
-            raise Mistake(f"{path} is truncated, damaged or no checkpoint; {remedy}") from error
+            raise Mistake(
+                f"{path} is truncated or damaged, was not written by torch.save, or holds pickled"
+                f" objects, which we never load; {remedy}"
+            ) from error
 
 
 def plain_weights(content: Any) -> dict[str, Any]:
@@ -90,5 +94,79 @@ def plain_weights(content: Any) -> dict[str, Any]:
 
 def or_misread(checkpoint: dict[str, Any]) -> str:
     """A second cause to name when the data differs from an older release's run."""
-    version = checkpoint.get("code", {}).get("specl", "0.1.0")
+    version = checkpoint["code"]["specl"]
     return "" if version == VERSION else f", or specl {version} misread it"
+
+
+# ---- Putting stored weights into a network
+
+
+def load_weights(model: nn.Module, weights: dict[str, Tensor], remedy: str) -> None:
+    """Load a run's own weights. If they do not fit, name the first layer that differs."""
+    then, now = shapes(weights), shapes(model.state_dict())
+    for name in then | now:
+        if then.get(name) != now.get(name):
+            raise Mistake(
+                f"the network has been edited since this run: {name} was"
+                f" {then.get(name, 'absent')}, and is now {now.get(name, 'absent')}; {remedy}"
+            )
+    model.load_state_dict(weights)
+
+
+def shapes(weights: dict[str, Tensor]) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in weights.items()}
+
+
+def warn_if_edited(model: nn.Module, checkpoint: dict[str, Any]) -> str:
+    """Warn if the file that defines the network has changed since the run. Return its name, or "".
+
+    Another version of specl has other files anyway, so its runs get no warning.
+    """
+    file, code = Path(inspect.getfile(model.forward)), checkpoint["code"]
+    if code.get("specl") != VERSION or file.name not in code:
+        return ""
+    if code[file.name] == digest(read_source(file)):
+        return ""
+    warn(
+        f"{file.name} has been edited since these weights were trained. If the edit changes what"
+        " the network computes, its features are wrong: undo the edit, or train again"
+    )
+    return file.name
+
+
+def initialise(model: Any, init: str, arch: str, classes: list[str] | None) -> None:
+    """Load the backbone from --init, and the head too if it fits.
+
+    Give classes if the head is a classifier. It is then loaded only if its classes are the same.
+    """
+    path = Path(init).expanduser()
+    saved = read(path, foreign=True)
+    if "args" in saved:  # a run of ours
+        weights, was = saved["model"], saved["args"]
+        flags = " ".join(f"--{key} {was[key]}" for key in ("arch", "width", "depth", "recipe"))
+        advice = f"that run had {flags}, and samples of shape {saved['shape']}"
+        if warn_if_edited(model, saved):
+            advice += ", before the edit"
+    else:  # torchvision's ResNet-50, which is layer 1 of our backbone
+        weights = {f"backbone.1.{key}": saved[key] for key in saved if not key.startswith("fc.")}
+        advice = "give a run, or the weights of torchvision's ResNet-50 with --arch resnet50"
+
+    if not load_if_they_fit(model.backbone, weights, "backbone."):
+        raise Mistake(f"the weights of --init do not fit --arch {arch}: {advice}")
+    same_classes = classes is None or saved.get("classes") == classes
+    with_head = same_classes and load_if_they_fit(model.head, weights, "head.")
+    say(one_line(f"starting from the {'backbone and head' if with_head else 'backbone'} of {path}"))
+
+
+def load_if_they_fit(part: nn.Module, weights: dict[str, Tensor], prefix: str) -> bool:
+    """Load the weights whose names begin with prefix, if they are exactly what this part needs."""
+    state = part.state_dict()
+    # Older files lack BatchNorm's counter of batches, which nothing here needs.
+    found = {name: state[name] for name in state if name.endswith("num_batches_tracked")}
+    for name, tensor in weights.items():
+        if name.startswith(prefix):
+            found[name.removeprefix(prefix)] = tensor
+    fits = shapes(found) == shapes(state)
+    if fits:
+        part.load_state_dict(found)
+    return fits

@@ -1,17 +1,18 @@
-"""A data set in memory, and the steps that all sources share: classes, a test split, --limit."""
+"""A data set in memory, and the batches that training draws from it."""
 
-import hashlib
 import math
 import zlib
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from plumbing.errors import Mistake, some, warn
+from plumbing.devices import processes, rank
+from plumbing.errors import Mistake, warn
 
 MAX_BYTES = 16 * 2**30
 
@@ -27,8 +28,7 @@ class Split:
 
     @property
     def labels(self) -> Tensor:
-        if self.y is None:
-            raise Mistake("--dataset has no labels: give it class folders, or y_train in an .npz")
+        assert self.y is not None, "these samples have no labels"
         return self.y
 
     def to(self, device: torch.device) -> "Split":
@@ -41,7 +41,7 @@ class Dataset:
     test: Split  # may be empty
     classes: list[str]  # empty without labels
     skipped: list[str] = field(default_factory=list)  # files that could not be decoded
-    ranges: Tensor | None = None  # of a table: how its columns are scaled; see tables.py
+    ranges: Tensor | None = None  # of a table: how its columns are scaled; see arrays.py
     unlabelled: Split | None = None  # training samples without a label, beside those with one
 
     @property
@@ -100,63 +100,6 @@ class Listing:
         return Dataset(self[:n].filled(x[:n]), test, unlabelled=rest, **fields)
 
 
-def number_classes(
-    source: str, train: Listing, test: Listing | None, blank: tuple[str, ...] = ("",)
-) -> tuple[Listing, Listing, list[str]]:
-    """Turn labels into class numbers, and blank labels into -1. If test is None, hold one out."""
-
-    def names(listing: Listing | None) -> list[str]:
-        found = np.unique([] if listing is None or listing.y is None else listing.y)
-        return [str(name) for name in found if str(name).strip() not in blank]
-
-    def numbered(listing: Listing, classes: list[str]) -> Listing:
-        assert listing.y is not None
-        number = {name: i for i, name in enumerate(classes)}
-        return Listing(listing.ids, np.array([number.get(str(name), -1) for name in listing.y]))
-
-    classes, tested = names(train), names(test)
-    if len(classes) == 1:
-        warn(f"{source} has only one class, {classes[0]}, so it counts as unlabelled")
-    if len(classes) > 1:
-        train = numbered(train, classes)
-    else:  # test labels alone can still score a target domain
-        train, classes = Listing(train.ids), tested if len(tested) > 1 else []
-    if not classes:
-        return train, Listing((test or train[:0]).ids), []
-    if test is None:
-        return *hold_out(train), classes
-    if not tested:
-        warn(
-            f"{source}: the test split has no labels, so there is no accuracy. Remove that split,"
-            " and we test on a tenth of the training samples"
-        )
-        return train, Listing(test.ids), classes
-
-    test, unknown = numbered(test, classes), some(sorted(set(tested) - set(classes)))
-    if test.unlabelled.all():
-        raise Mistake(f"{source}: no test class is a training class ({unknown}); rename them")
-    if count := test.unlabelled.sum():
-        why = f"of classes not trained: {unknown}" if unknown else "that have no label"
-        warn(f"{source}: left out {count} test samples {why}")
-    return train, test[~test.unlabelled], classes
-
-
-def hold_out(listing: Listing) -> tuple[Listing, Listing]:
-    """A tenth of each class for testing: at least one sample, but never a class's only one.
-
-    A hash of each sample's name decides. So adding or removing a file hardly changes the split.
-    """
-    assert listing.y is not None
-    stems = (ascii(PurePosixPath(str(name)).stem).encode() for name in listing.ids)
-    hashes = np.array([hashlib.sha256(stem).hexdigest()[:12] for stem in stems])
-    order = np.lexsort((hashes, listing.y))
-    held = np.zeros(len(listing), dtype=bool)
-    for members in np.split(order, np.cumsum(np.bincount(listing.y + 1)))[1:]:  # not the -1s
-        if len(members) > 1:
-            held[members[: max(len(members) // 10, 1)]] = True
-    return listing[~held], listing[held]
-
-
 def sample(listing: Listing, limit: int | None) -> Listing:
     """--limit: that many labelled samples, then that many unlabelled ones. It ignores --seed."""
     kept = []
@@ -172,16 +115,12 @@ def random_part(split: Split, most: int) -> Split:
     return Split(split.x[rows.to(split.x.device)], None, rows.numpy())
 
 
-def size_in_bytes(count: int, shape: tuple[int, ...], itemsize: int) -> int:
-    return count * math.prod(shape) * itemsize
-
-
-def check_size(source: str, count: int, shape: tuple[int, ...], itemsize: int = 1) -> None:
-    if (size := size_in_bytes(count, shape, itemsize)) > MAX_BYTES:
-        flags = "--limit or a lower --image-size" if len(shape) > 1 else "--limit"
-        raise Mistake(
-            f"{source} would take {size / 2**30:.1f} GiB, and the limit is 16: use {flags}"
-        )
+def check_size(source: str, count: int, shape: Sequence[int], remedy: str = "") -> None:
+    """Refuse more samples than MAX_BYTES holds. A pixel takes one byte, and a table's cell four."""
+    is_table = len(shape) == 1
+    if (size := count * math.prod(shape) * (4 if is_table else 1)) > MAX_BYTES:
+        remedy = remedy or ("use --limit" if is_table else "use --limit or a lower --image-size")
+        raise Mistake(f"{source} would take {size / 2**30:.1f} GiB, and the limit is 16: {remedy}")
 
 
 def join(splits: list[Split]) -> Split:
@@ -211,3 +150,38 @@ def with_classes(dataset: Dataset, classes: list[str]) -> Dataset:
         for split in (dataset.train, dataset.test)
     )
     return replace(dataset, train=train, test=test, classes=classes)
+
+
+# ---- An epoch's batches
+
+
+def fit_batch_size(train: Split, args: Namespace) -> int:
+    """The batch size, checked. A default that exceeds the data shrinks to fit it."""
+    n, share, size = len(train), processes(), args.batch_size
+    if n < 2 * share:
+        raise Mistake(f"--dataset has {n} training samples, but each process needs 2 at least")
+    if size > n:
+        if args.batch_size_given:
+            raise Mistake(f"--batch-size {size} exceeds the {n} samples: lower it")
+        size = n - n % share
+        warn(f"there are only {n} training samples, so the batch size is {size}")
+    if size % share or size < 2 * share:
+        raise Mistake(
+            f"--batch-size {size} must divide among {share} processes, at least 2 to each:"
+            f" try {max(size // share, 2) * share}"
+        )
+    return size
+
+
+def batches(train: Split, size: int, seed: int, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """This process's share of each full batch: its samples as floats, and their row numbers.
+
+    The order and torch's generator, which draws the views, are seeded anew for each epoch.
+    So a checkpoint needs no random state, and suits any number of processes.
+    """
+    seeds = np.random.SeedSequence([seed, epoch]).generate_state(1 + processes()).tolist()
+    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(seeds[0]))
+    torch.manual_seed(seeds[1 + rank()])
+    order = order[: len(train) - len(train) % size].to(train.x.device)
+    for rows in order.view(-1, processes(), size // processes())[:, rank()]:
+        yield floats(train.x[rows]), rows

@@ -3,16 +3,15 @@
 import ctypes
 import os
 import platform
-from argparse import Namespace
-from collections.abc import Callable, Mapping
+import sys
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from plumbing.errors import Mistake, from_torchrun, warn
+from plumbing.errors import Mistake, from_torchrun, is_out_of_memory, warn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # How long processes wait for one another. It is long, since one of them may be decoding or
@@ -30,7 +29,7 @@ def processes() -> int:
 
 def cores() -> int:
     """The CPU cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def choose(name: str) -> torch.device:
@@ -70,25 +69,10 @@ def has_kernels(gpu: torch.device) -> bool:
     try:
         torch.ones(1, device=gpu).add(1).item()
     except RuntimeError as error:
-        if "no kernel image" not in str(error):
+        if is_out_of_memory(error):
             raise
         return False
     return True
-
-
-def start(args: Namespace) -> torch.device:
-    """Choose the device, and join the other processes. Kept for copies of 0.1.0's scripts."""
-    device = choose(args.device)
-    if processes() > 1:
-        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-        dist.init_process_group(backend, timeout=PATIENCE, device_id=gpu)
-    return device
-
-
-def cpu() -> Mapping[str, Any]:
-    if hasattr(torch.cpu, "get_capabilities"):
-        return torch.cpu.get_capabilities()
-    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}  # torch 2.10
 
 
 def precision(asked: str, device: torch.device) -> str:
@@ -97,7 +81,7 @@ def precision(asked: str, device: torch.device) -> str:
         return asked
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    if device.type == "cpu" and cpu().get("avx512_bf16"):
+    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
         return "bf16"
     return "fp32"
 
@@ -110,7 +94,7 @@ def layout(device: torch.device) -> torch.memory_format:
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = cpu().get("cpu_name") or platform.machine()
+    name = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else name
 
 
@@ -124,32 +108,6 @@ def keep_freed_memory() -> None:
         trim, mmap = -1, -3  # malloc.h's numbers for the two thresholds
         for threshold, size in (trim, 2**29), (mmap, 2**25), (mmap, 2**26):
             ctypes.CDLL(None).mallopt(threshold, size)
-
-
-def accelerate(
-    model: nn.Module, device: torch.device, args: Namespace
-) -> tuple[Callable[[Tensor], Tensor], torch.amp.GradScaler]:
-    """The forward pass and the scaler that each main builds. Kept for copies of 0.1.0's scripts."""
-    model.to(device, memory_format=layout(device))  # type: ignore[call-overload]
-    network: Any = model
-    if dist.is_initialized():
-        if device.type == "cuda":  # SyncBatchNorm does not exist on the CPU
-            network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
-        network = nn.parallel.DistributedDataParallel(network)
-        network.broadcast_buffers = network.forward_sync_buffers = False
-    network = compiled(network, args)
-    dtype = DTYPES[precision(args.precision, device)]
-
-    def encode(x: Tensor) -> Tensor:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            return network(x)
-
-    return encode, torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-
-
-def compiled(function: Callable[..., Tensor], args: Namespace) -> Callable[..., Tensor]:
-    """The function, under --compile its compiled form."""
-    return torch.compile(function) if args.compile else function
 
 
 class Gather(torch.autograd.Function):

@@ -71,12 +71,3 @@ def sources_and_targets(domains: dict[str, Dataset], source: str | None) -> dict
         lacking = source or " or ".join(domains)
         raise Mistake(f"--domains needs a source with training labels; there are none in {lacking}")
     return plan
-
-
-def transfer_pairs(domains: dict[str, Dataset], source: str | None) -> dict[str, list[str]]:
-    """Each source, with its targets that have test labels. Copies of older scripts call this."""
-    pairs = {
-        name: [target for target in targets if domains[target].has_test_labels]
-        for name, targets in sources_and_targets(domains, source).items()
-    }
-    return {name: targets for name, targets in pairs.items() if targets}

@@ -72,7 +72,7 @@ def download(name: str, root: Path) -> dict[str, np.ndarray]:
             if archive:
                 with contextlib.suppress(Exception):  # then torchvision goes to the original
                     datasets.utils.download_url(MIRROR + archive, staging, md5=source.tgz_md5)
-            arrays = from_each_mirror(name, staging)
+            arrays = open_splits(name, staging, download=True)
         for file in [f for f in staging.rglob("*") if f.relative_to(staging).parts[0] in parts]:
             if file.is_file():
                 target = root / file.relative_to(staging)
@@ -95,15 +95,3 @@ def time_limit() -> Iterator[None]:
         yield
     finally:
         socket.setdefaulttimeout(before)
-
-
-def from_each_mirror(name: str, root: Path) -> dict[str, np.ndarray]:
-    """Download a data set. torchvision gives up after a timeout, so we try its other mirrors."""
-    source: Any = SOURCES[name][0]
-    try:
-        return open_splits(name, root, download=True)
-    except TimeoutError:
-        if not (others := getattr(source, "mirrors", [])[1:]):
-            raise
-        type(source.__name__, (source,), {"mirrors": others})(root, download=True)
-        return open_splits(name, root, download=False)

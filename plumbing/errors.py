@@ -1,6 +1,5 @@
 """Printing, and ending a script. A user's mistake gets one line, also under torchrun."""
 
-import contextlib
 import io
 import os
 import sys
@@ -10,12 +9,6 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-CPU_OOM = "DefaultCPUAllocator"  # in the text of torch's error when the CPU is out of memory
-
-
-class Finished(Exception):
-    """Nothing is left to do."""
-
 
 class Mistake(Exception):
     """Something the user can mend. The message names the flag or file, and the remedy."""
@@ -23,8 +16,7 @@ class Mistake(Exception):
 
 def from_torchrun(name: str, default: int) -> int:
     """A number that torchrun puts into the environment. An empty variable counts as not set."""
-    text = os.environ.get(name, "")
-    return int(text) if text.isdecimal() else default
+    return int(os.environ.get(name) or default)
 
 
 def is_main() -> bool:
@@ -53,13 +45,18 @@ def some(items: list[str] | list[int], most: int = 10) -> str:
     return ", ".join(map(str, items[:most])) + more
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA has a class for this error. The CPU's allocator is known by its text."""
+    is_cpus = "DefaultCPUAllocator" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_cpus
+
+
 def launch(main: Callable[[], object]) -> None:
     """Run a script's main function. A user's mistake gets one line; a bug gets a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack τ, or a folder's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with contextlib.suppress(Finished):
-            main()
+        main()
         if dist.is_initialized():  # not after an error, when it could wait for ever
             dist.barrier()  # the others wait while the first evaluates
             dist.destroy_process_group()
@@ -73,13 +70,9 @@ def launch(main: Callable[[], object]) -> None:
         time.sleep(5 * from_torchrun("LOCAL_RANK", 0))
         if isinstance(error, Mistake | OSError):
             sys.exit(f"error: {one_line(error)}")
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or CPU_OOM in str(error):
+        if is_out_of_memory(error):
             sys.exit(
                 "error: out of memory: use a lower --batch-size, a --limit or a smaller model."
                 " If only the evaluation failed, run the same command with --device cpu."
             )
-        if "InvalidCxxCompiler" in repr(error):
-            sys.exit("error: --compile needs a C++ compiler; install one, or leave the flag out")
-        if any(name in repr(error) for name in ("TritonMissing", "GPUTooOldForTriton")):
-            sys.exit("error: --compile needs Triton and a GPU that it supports; leave the flag out")
         raise

@@ -12,31 +12,16 @@ from argparse import (
     Namespace,
     RawDescriptionHelpFormatter,
 )
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from plumbing.errors import Mistake, warn
 
-# A run may be continued with other values for these. All other flags are its settings.
-FREE: tuple[str, ...] = (
-    "data_dir",
-    "device",
-    "compile",
-    "out",
-    "overwrite",
-    "batch_size_given",
-    "defaults",
-)
-FREE += ("eval_every",)
+# A run may be continued with other values for these flags. All other flags are its settings.
+FREE = ("data_dir", "device", "compile", "eval_every", "out", "overwrite", "batch_size_given")
 
-# A student's copy of a script may define a flag of its own with one of these names. Plumbing must
-# then ignore that flag. So it reads these names through the function `ours`, which returns None.
-NEW_IN_0_2_0 = ("overwrite", "init", "recipe", "optimizer", "view_scale", "blur", "defaults")
-SCRIPTS_WITHOUT = {
-    "domains": ("train_ssl", "train_sup", "train_noisy"),
-    "noise": ("train_ssl", "train_sup", "train_uda"),
-}
+Recipe = dict[str, Any]  # a default for each flag
 
 
 class Parser(ArgumentParser):
@@ -49,7 +34,7 @@ class Parser(ArgumentParser):
             formatter_class=RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        self.recipes: dict[str, dict[str, Any]] = {}  # for --help: a data set's name, its defaults
+        self.recipes: Mapping[str, Recipe] = {}  # for --help: a data set's name, and its defaults
         self.groups: dict[str, Any] = {}
         self.current: Any = self
         self.without_default: list[Action] = []  # flags whose help text does not state one yet
@@ -101,19 +86,24 @@ def between(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
 POSITIVE, NOT_NEGATIVE, FRACTION = between(float, 1e-9), between(float, 0), between(float, 0, 1)
 DEVICES = ["auto", "cuda", "mps", "cpu"]
 LIMIT = between(int, 2)
-ABOUT_RECIPES = {
-    "paper": "paper is B.2, plus a warm-up and gradient clipping.",
-    "fast": "fast is ours, for tables and quick experiments on a laptop.",
-    "photos": "photos is ours too: a little slower, and more accurate on photographs.",
-}
 
 
 # ---- The shared flags
 
 
-def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
-    """The flags that every release has. Copies of 0.1.0's scripts call this without archs."""
+def training(
+    doc: str | None,
+    archs: Collection[str],
+    views: Collection[str],
+    recipes: Mapping[str, str],
+    in_help: Mapping[str, Recipe],
+) -> Parser:
+    """The flags that the four scripts share.
+
+    recipes has a sentence for each value of --recipe. --help shows the defaults of in_help.
+    """
     parser = Parser(doc)
+    parser.recipes = in_help
     add = parser.add
     parser.group("the method")  # first in --help; the script fills it
 
@@ -145,8 +135,17 @@ def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
         "end the head with a BatchNorm, like HaoChen et al.",
         action="store_true",
     )
+    add(
+        "--init",
+        None,
+        "start from the weights of a run, or of torchvision's ResNet-50 (default: random weights)",
+        type=os.path.normpath,
+    )
 
     parser.group("training")
+    about = " ".join(f"{name} {sentence}" for name, sentence in recipes.items())
+    add("--recipe", "paper", f"chooses the other flags' defaults. {about}", choices=list(recipes))
+    add("--optimizer", None, "the paper uses sgd, and our recipes muon", choices=["sgd", "muon"])
     add("--epochs", None, "passes over the data; 0 only evaluates", type=between(int, 0))
     add("--batch-size", None, "samples in a step, over all processes", type=between(int, 2))
     add("--lr", None, "the learning rate, before its cosine decay", type=POSITIVE)
@@ -156,10 +155,17 @@ def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
     add("--seed", 0, "seeds the weights, batches, views and noise", type=between(int, 0, 2**32 - 1))
 
     parser.group("views")
+    add("--views", None, "how a sample becomes a positive pair", choices=views)
+    add("--view-scale", None, "a view's side, divided by --image-size", type=between(float, 0.1, 1))
     add("--flip", None, "mirror half of the views; off for digits", action=BooleanOptionalAction)
+    add("--blur", None, "blur half of the views of images", action=BooleanOptionalAction)
+    add("--alpha", None, "DACL: a mix keeps at least this share of the sample", type=FRACTION)
+    add("--rho", None, "DACL: the share of values that the binary mix swaps", type=FRACTION)
+    add("--sigma", None, "the standard deviation of --views gaussian", type=NOT_NEGATIVE)
 
     parser.group("files and hardware")
     add("--out", None, "the run's folder (default: under runs/, named after the settings)")
+    add("--overwrite", False, "delete the run in --out, and train again", action="store_true")
     add("--device", "auto", "auto tries cuda, then mps, then cpu", choices=DEVICES)
     add(
         "--precision",
@@ -168,47 +174,6 @@ def shared(doc: str | None, archs: Collection[str] | None = None) -> Parser:
         choices=["auto", "fp32", "bf16", "fp16"],
     )
     add("--compile", False, "compile the step, which takes a while to start", action="store_true")
-
-    if archs is None:  # 0.1.0's defaults
-        parser.set_defaults(width=256, depth=12, lr=0.1, weight_decay=5e-4, warmup=0.1, clip=1.0)
-    parser.group("the method")
-    return parser
-
-
-def training(
-    doc: str | None, archs: Collection[str], views: Collection[str], recipes: Collection[str]
-) -> Parser:
-    """All flags that the four scripts share.
-
-    A run that is older than a flag is continued with that flag's default. So the default of a new
-    flag must do what the code did before the flag existed.
-    """
-    parser = shared(doc, archs)
-    add = parser.add
-
-    parser.group("network")
-    add(
-        "--init",
-        None,
-        "start from the weights of a run, or of torchvision's ResNet-50 (default: random weights)",
-        type=os.path.normpath,
-    )
-
-    parser.group("training")
-    about = " ".join(ABOUT_RECIPES[name] for name in recipes if name in ABOUT_RECIPES)
-    add("--recipe", "paper", f"chooses the other flags' defaults. {about}", choices=recipes)
-    add("--optimizer", None, "the paper uses sgd, and our recipes muon", choices=["sgd", "muon"])
-
-    parser.group("views")
-    add("--views", None, "how a sample becomes a positive pair", choices=views)
-    add("--view-scale", None, "a view's side, divided by --image-size", type=between(float, 0.1, 1))
-    add("--blur", None, "blur half of the views of images", action=BooleanOptionalAction)
-    add("--alpha", None, "DACL: a mix keeps at least this share of the sample", type=FRACTION)
-    add("--rho", None, "DACL: the share of values that the binary mix swaps", type=FRACTION)
-    add("--sigma", None, "the standard deviation of --views gaussian", type=NOT_NEGATIVE)
-
-    parser.group("files and hardware")
-    add("--overwrite", False, "delete the run in --out, and train again", action="store_true")
 
     parser.group("the method")
     return parser
@@ -229,14 +194,16 @@ def add_eval_every(parser: Parser) -> None:
 # ---- From the flags that were given to the settings of a run
 
 
-def resolve(script: str, parser: Parser, given: Namespace, recipe: dict[str, Any]) -> Namespace:
+def resolve(script: str, parser: Parser, given: Namespace, recipe: Recipe) -> Namespace:
     """The given flags, with the recipe's values for the rest, and a name for the run's folder."""
-    flags = {key: value for key, value in vars(given).items() if value is not None}
+    if "script" in given:
+        raise Mistake("a run stores its script's name as script; call your flag something else")
     defaults = {key: parser.get_default(key) for key in vars(given)}
-    defaults |= {key: value for key, value in recipe.items() if defaults.get(key) is None}
-    args = Namespace(**{"defaults": defaults} | defaults | flags)
+    defaults |= {key: value for key, value in recipe.items() if defaults[key] is None}
+    args = Namespace(**defaults | {k: v for k, v in vars(given).items() if v is not None})
     args.script, args.batch_size_given = script, given.batch_size is not None
-    check_combinations(args, is_table=recipe.get("arch") == "mlp")
+    args._defaults = defaults  # for continuing a run that began before a student added a flag
+    check_combinations(args, is_table=recipe["arch"] == "mlp")
 
     changed = [key for key in sorted(settings(args)) if getattr(args, key) != defaults.get(key)]
     for key, cause in idle(args).items():
@@ -246,40 +213,28 @@ def resolve(script: str, parser: Parser, given: Namespace, recipe: dict[str, Any
     args.out = os.path.expanduser(args.out or f"runs/{run_name(args, changed)}")
     if os.path.isfile(args.out):
         raise Mistake(f"--out {args.out} is a file; name a folder")
-    if init := ours(args, "init"):
-        out = Path(args.out).resolve()
-        if Path(init).expanduser().resolve() in (out, out / "checkpoint.pt"):
-            raise Mistake("a run in --out would delete the weights of --init; use another --out")
+    out = Path(args.out).resolve()
+    if args.init and Path(args.init).expanduser().resolve() in (out, out / "checkpoint.pt"):
+        raise Mistake("a run in --out would delete the weights of --init; use another --out")
     return args
 
 
-def settle(script: str, parser: Parser, args: Namespace, recipe: dict[str, Any]) -> Namespace:
-    """Like resolve, but it changes args. Only copies of 0.1.0's scripts call this."""
-    args._theirs = [name for name in NEW_IN_0_2_0 if name in args]
-    recipe = {key: value for key, value in recipe.items() if key not in args._theirs}
-    vars(args).update(vars(resolve(script, parser, args, recipe)))
-    return args
+def data_key(script: str) -> str:
+    """The flag that names this script's data. In other scripts, --domains can be a student's."""
+    return "domains" if script == "train_uda" else "dataset"
 
 
-def theirs(args: Namespace) -> list[str]:
-    """The names of ours that this copy of a script uses for flags of its own."""
-    script = getattr(args, "script", None)
-    lacking = [name for name, scripts in SCRIPTS_WITHOUT.items() if script in scripts]
-    return [*getattr(args, "_theirs", []), *lacking]
-
-
-def ours(args: Namespace, name: str) -> Any:
-    """The value of one of our flags, or None if the running script does not have that flag."""
-    return None if name in theirs(args) else getattr(args, name, None)
+def data_names(args: Namespace) -> list[str]:
+    return args.domains if data_key(args.script) == "domains" else [args.dataset]
 
 
 def check_combinations(args: Namespace, is_table: bool) -> None:
     if args.loss == "infonce" and args.tau >= 1:
         raise Mistake("--tau must be below 1 with --loss infonce, whose margin is log 1/(1 - tau)")
-    crops = ours(args, "views") in ("simsiam", "simsiam+dacl")
+    crops = args.views in ("simsiam", "simsiam+dacl")
     if crops and is_table:
         raise Mistake(f"--views {args.views} needs images: use --views dacl, dacl+ or gaussian")
-    if crops and args.arch == "mlp" and (ours(args, "view_scale") or 1) < 1:
+    if crops and args.arch == "mlp" and args.view_scale < 1:
         raise Mistake("--arch mlp takes images of one size only: add --view-scale 1")
 
 
@@ -303,27 +258,24 @@ def idle(args: Namespace) -> dict[str, str]:
     ]
     found: dict[str, str] = {}
     for cause, values, names in unused:
-        if ours(args, cause) in values.split():
-            found |= {name: cause for name in names.split() if name not in theirs(args)}
+        if getattr(args, cause) in values.split():
+            found |= dict.fromkeys(names.split(), cause)
     return found
 
 
 def begun(args: Namespace) -> bool:
     """Whether --out holds a run that is to be continued."""
-    out = ours(args, "out")
-    return bool(out and Path(out, "checkpoint.pt").exists() and not ours(args, "overwrite"))
+    return bool(args.out) and Path(args.out, "checkpoint.pt").exists() and not args.overwrite
 
 
 def stored(args: Namespace) -> dict[str, Any]:
     """The flags as a checkpoint and result.json hold them."""
-    hidden = {"defaults", "_theirs"}.difference(theirs(args))
-    return {key: plain(value) for key, value in vars(args).items() if key not in hidden}
+    return {key: plain(value) for key, value in vars(args).items() if key != "_defaults"}
 
 
 def settings(args: Namespace) -> dict[str, Any]:
     """The flags that must stay the same when a run is continued."""
-    free = set(FREE).difference(theirs(args))
-    return {key: value for key, value in stored(args).items() if key not in free}
+    return {key: value for key, value in stored(args).items() if key not in FREE}
 
 
 def plain(value: Any) -> Any:
@@ -342,11 +294,9 @@ def plain(value: Any) -> Any:
 
 def run_name(args: Namespace, changed: list[str]) -> str:
     """The script, the data, and each setting that differs from its default: ssl-cifar10-tau=0.1."""
-    names = ours(args, "domains") or [args.dataset]
-    parts = [args.script.removeprefix("train_"), "+".join(map(label, names))]
-    named = {"script", "dataset", "domains"}.difference(theirs(args))
+    parts = [args.script.removeprefix("train_"), "+".join(map(label, data_names(args)))]
     for key in changed:
-        if key not in named:
+        if key not in ("script", "dataset", data_key(args.script)):
             value = plain(getattr(args, key))
             is_text = isinstance(value, str) or value != getattr(args, key)
             parts.append(f"{key}={label(str(value)) if is_text else value}")

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from plumbing.dataset import Listing, number_classes
+from plumbing.dataset import Listing
 from plumbing.errors import Mistake, some, warn
+from plumbing.splits import number_classes
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 SUFFIXES |= {".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".tga", ".pcx", ".qoi"}

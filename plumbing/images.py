@@ -14,11 +14,12 @@ import torch
 from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from torch.utils.data import DataLoader
 
-from plumbing.dataset import Dataset, Listing, check_size, number_classes, sample
+from plumbing.dataset import Dataset, Listing, check_size, sample
+from plumbing.display import live
 from plumbing.errors import Mistake, some, warn
 from plumbing.files import atomic, locked
 from plumbing.flags import digest
-from plumbing.progress import live
+from plumbing.splits import number_classes
 
 # Not all of Pillow's formats: for some it would start another program.
 KINDS = "JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000", "QOI", "PCX", "TGA"

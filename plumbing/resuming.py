@@ -1,41 +1,22 @@
 """What to do with the files that are in --out already: continue, delete or refuse."""
 
-import inspect
 import json
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from plumbing import VERSION, checkpoints, progress, weights
-from plumbing.errors import Finished, Mistake, say, warn
+from plumbing import VERSION, checkpoints, flags
+from plumbing.errors import Mistake, warn
 from plumbing.files import read_source
-from plumbing.flags import digest, ours, plain, settings
-from plumbing.state import Run
 
 FILES = ("result.json", "checkpoint.pt", "log.jsonl", "views.png", "neighbours.png")
 AFRESH = "use another --out, or begin again by --overwrite"
 
 
-def resume(run: Run) -> None:
-    """Load the checkpoint. If the run is finished, print its result and raise Finished."""
-    saved = checkpoints.read(run.out)
-    check_same_run(run, saved)
-
-    now, run.code, run.log = run.code, saved.get("code", {"specl": "0.1.0"}), saved["log"]
-    if run.code.get("specl") != VERSION:  # all files differ then, so we cannot tell an edit
-        warn(f"{run.out} was begun with another version of specl; --overwrite trains again")
-    elif edited := ", ".join(name for name in run.code if now.get(name) != run.code[name]):
-        run.edited = edited
-        warn(f"{run.out} was begun with another version of {edited}; --overwrite trains again")
-
-    if run.epoch == run.args.epochs and (run.out / "result.json").exists():
-        run.result = read_result(run.out)
-        note = f"from before you edited {run.edited}; --overwrite trains again"
-        progress.report(run.result, note if run.edited else "")
-        say(f"this run was already finished; its files are in {run.out}")
-        raise Finished
-
-    weights.load(run.parts["model"], saved["model"], f"undo the edit, {AFRESH}")
-    for name, part in run.parts.items():
+def load(state: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Load a checkpoint into the model, the optimiser, the schedule and the scaler."""
+    checkpoints.load_weights(state["model"], saved["model"], f"undo the edit, {AFRESH}")
+    for name, part in state.items():
         if name != "model" and saved[name]:  # a scaler that was off has no state
             try:
                 part.load_state_dict(saved[name])
@@ -43,41 +24,50 @@ def resume(run: Run) -> None:
                 raise Mistake(f"the {name} has been edited since this run; {AFRESH}") from error
 
 
-def check_same_run(run: Run, saved: dict[str, Any]) -> None:
-    """Refuse a checkpoint from another script, with other settings, or on other data."""
-    if saved["args"]["script"] != run.args.script:
-        raise Mistake(f"{run.out} is a run of {saved['args']['script']}.py; use another --out")
-    if saved["args"].keys() - vars(run.args).keys():
-        raise Mistake(f"{run.out} has flags of a newer specl or an edited script; {AFRESH}")
+def warn_if_edited(out: Path, then: dict[str, str], now: dict[str, str]) -> str:
+    if then["specl"] != VERSION:  # all files differ then, so we cannot tell an edit
+        warn(f"{out} was begun with another version of specl; --overwrite trains again")
+        return ""
+    if edited := ", ".join(name for name in then if now.get(name) != then[name]):
+        warn(f"{out} was begun with another version of {edited}; --overwrite trains again")
+    return edited
 
-    # A flag that an old checkpoint lacks gets its default.
-    begun = plain(ours(run.args, "defaults") or {}) | saved["args"]
-    same_data = saved["checksum"] == run.checksum
+
+def check_same_run(args: Namespace, checksum: int, saved: dict[str, Any]) -> None:
+    """Refuse a checkpoint from another script, with other settings, or on other data."""
+    out = args.out
+    if saved["args"]["script"] != args.script:
+        raise Mistake(f"{out} is a run of {saved['args']['script']}.py; use another --out")
+    if saved["args"].keys() - vars(args).keys() - set(flags.FREE):
+        raise Mistake(f"{out} has flags of a newer specl or an edited script; {AFRESH}")
+
+    begun = flags.plain(args._defaults) | saved["args"]  # a flag that is new gets its default
+    same_data = saved["checksum"] == checksum
     changes = []
-    for key, new in settings(run.args).items():
+    for key, new in flags.settings(args).items():
         old = begun.get(key)
-        has_moved = key in ("dataset", "domains") and placeless(old) == placeless(new)
+        has_moved = key in ("dataset", flags.data_key(args.script)) and same_name(old, new)
         has_shrunk = key == "batch_size" and not same_data  # then the data is the cause to name
         if old != new and not has_moved and not has_shrunk:
             changes.append(f"--{key.replace('_', '-')} {old} (now {new})")
     if changes:
         raise Mistake(
-            f"--out {run.out} was begun with {', '.join(changes)}. To continue it, give the old"
+            f"--out {out} was begun with {', '.join(changes)}. To continue it, give the old"
             " values. To start a new run, use another --out or add --overwrite"
         )
     if not same_data:
         cause = checkpoints.or_misread(saved)
-        raise Mistake(f"the data has changed since {run.out} was begun{cause}; {AFRESH}")
+        raise Mistake(f"the data has changed since {out} was begun{cause}; {AFRESH}")
 
 
-def placeless(setting: Any) -> Any:
-    """A path without its folders: /old/place/cats becomes cats.
+def same_name(old: Any, new: Any) -> bool:
+    """Whether two paths, or two lists of paths, differ only in their folders.
 
     Data may move while a run is under way, since its checksum shows whether it is the same data.
     """
-    if isinstance(setting, list):
-        return [placeless(part) for part in setting]
-    return Path(setting).name if isinstance(setting, str) else setting
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(same_name, old, new))
+    return Path(old).name == Path(new).name
 
 
 def read_result(out: Path) -> dict[str, Any]:
@@ -89,10 +79,14 @@ def read_result(out: Path) -> dict[str, Any]:
     return result
 
 
-def check_unused(out: Path) -> None:
-    """Refuse a folder in which a new run would replace a log or a picture of the user's."""
-    if (out / "checkpoint.pt").exists() or (out / "result.json").exists():
-        return  # resume or clear checks whether these are ours
+def check_unused(out: Path, overwrite: bool) -> None:
+    """Refuse a folder in which a new run would replace a result, or a file of the user's."""
+    if (out / "checkpoint.pt").exists():
+        return  # continuing or clearing the run checks whether it is ours
+    if (out / "result.json").exists():
+        if overwrite:
+            return
+        raise Mistake(f"{out} has a result.json but no checkpoint; {AFRESH}")
     # A run that stopped in its first epoch leaves its pictures, and an empty log.
     log = out / "log.jsonl"
     if log.is_file() and all(b'"views_per_s"' in line for line in log.read_bytes().splitlines()):
@@ -114,18 +108,9 @@ def clear(out: Path) -> None:
         (out / name).unlink(missing_ok=True)
 
 
-def code() -> dict[str, str]:
-    """A record of the running code, by which a later command notices that the user has edited it.
-
-    It holds specl's version, a digest of the script, and one of each top-level file that it uses.
-    """
-    here = Path(__file__).parent
-    script = next(call for call in inspect.stack(0) if Path(call.filename).parent != here)
-    found, waiting = {"specl": VERSION}, [script.frame.f_globals]
-    for names in waiting:
-        file = Path(names.get("__file__") or "")
-        is_ours = file.parent in (here.parent, Path(script.filename).parent) and file.is_file()
-        if is_ours and file.name not in found:
-            found[file.name] = digest(read_source(file))
-            waiting += [vars(m) for m in map(inspect.getmodule, list(names.values())) if m]
-    return found
+def code(script: Path) -> dict[str, str]:
+    """specl's version, and a digest of the script and of each top-level file that it uses."""
+    names = "specl.py", "model.py", "augment.py", "data.py", "classifiers.py", "probe.py"
+    files = [script, *(Path(__file__).parents[1] / name for name in names)]
+    digests = {file.name: flags.digest(read_source(file)) for file in files if file.is_file()}
+    return {"specl": VERSION} | digests

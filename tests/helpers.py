@@ -95,16 +95,16 @@ def wait_for(path, process):
 @contextlib.contextmanager
 def interrupted_after(epoch):
     """Ctrl-C at the start of the next epoch."""
-    from plumbing import batches
+    from plumbing import dataset
 
-    real = batches.batches
+    real = dataset.batches
 
-    def until(train, current, args):
+    def until(train, size, seed, current):
         if current == epoch:
             raise KeyboardInterrupt
-        return real(train, current, args)
+        return real(train, size, seed, current)
 
-    with mock.patch.object(batches, "batches", until):
+    with mock.patch.object(dataset, "batches", until):
         yield
 
 

@@ -20,7 +20,7 @@ from helpers import (
     train,
 )
 
-from plumbing import arrays, tables
+from plumbing import arrays
 
 X, Y = textures(64)
 
@@ -241,14 +241,14 @@ def test_a_continued_run_keeps_the_ranges_with_which_it_began(monkeypatch):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_column_that_varies_only_by_rounding_is_constant(dtype):
     sums = np.random.default_rng(0).dirichlet(np.ones(5), size=200).astype(dtype).sum(axis=1)
-    low, high = tables.measure("t", sums[:, None])
+    low, high = arrays.measure("t", sums[:, None])
     assert np.ptp(sums) > 0 and low == high
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e30, 0), (1e-30, 0), (1, 1.7e12)])
 def test_a_column_of_any_real_spread_keeps_its_range(scale, offset):
     x = scale * np.random.default_rng(0).random((200, 1)) + offset
-    assert tables.measure("t", x).flatten().tolist() == [x.min(), x.max()]
+    assert arrays.measure("t", x).flatten().tolist() == [x.min(), x.max()]
 
 
 def test_tags_are_told_that_a_sample_takes_one_label():

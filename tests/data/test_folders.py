@@ -18,6 +18,7 @@ import data
 import train_ssl
 from plumbing import files, images
 from plumbing.dataset import checksum
+from plumbing.domains import domain_names
 
 
 def load(folder, *flags):
@@ -203,7 +204,7 @@ def test_folders_that_wrap_the_data_change_nothing(folders):
     ],
 )
 def test_domains_that_share_a_last_name_go_by_what_differs(paths, names):
-    assert data.domain_names(paths.split()) == names.split()
+    assert domain_names(paths.split()) == names.split()
 
 
 @pytest.mark.parametrize("last", ["", "/images"])

@@ -247,14 +247,14 @@ def test_domainnet_takes_its_labels_from_the_lists_and_trains_resnet50():
     assert len(result["pairs"]) == 12 and result["args"]["arch"] == "resnet50"
 
 
-@pytest.mark.parametrize("name", ["cifar10", "mnist"])
-def test_a_silent_mirror_gives_way_to_the_next_address(name, server, monkeypatch):
-    url, _ = server
-    publish(name, url, monkeypatch)
+def test_a_silent_server_gives_way_to_cifars_own_host_or_to_one_line(server, monkeypatch):
+    for name in "cifar10", "mnist":
+        publish(name, server[0], monkeypatch)
     with socket.create_server(("127.0.0.1", 0)) as silent:  # it listens, and never answers
         address = f"http://127.0.0.1:{silent.getsockname()[1]}/"
         monkeypatch.setattr(downloads, "TIMEOUT", 1)
         monkeypatch.setattr(downloads, "MIRROR", address)
-        monkeypatch.setattr(datasets.MNIST, "mirrors", [address, url])
-        assert len(load(name).train) == 20
+        monkeypatch.setattr(datasets.MNIST, "mirrors", [address])
+        assert len(load("cifar10").train) == 20
+        assert "timed out" in refusal("train_ssl", "--dataset", "mnist")
     assert socket.getdefaulttimeout() is None

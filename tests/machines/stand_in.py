@@ -1,4 +1,4 @@
-"""A stand-in for a GPU, on which test_devices.py runs commands: `stand_in.py COMMAND...`.
+"""A stand-in for a GPU, on which test_stand_in_device.py runs commands: `stand_in.py COMMAND...`.
 
 Its tensors hold CPU tensors. It raises where CUDA or MPS would, and at a copy or a wait in a step.
 It knows nothing of autocast, DDP or real kernels, and rests on a private interface of torch.
@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from plumbing import batches, devices, runs  # noqa: E402
+from plumbing import dataset, devices, run  # noqa: E402
 
 aten = torch.ops.aten
 WAITS = {aten._local_scalar_dense, aten.nonzero, aten.bincount}
@@ -48,6 +48,7 @@ class Remote(torch.Tensor):
 
 class Device(TorchDispatchMode):
     in_step = False
+    interrupts = True  # each command is interrupted once, after its first epoch
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, kind = dict(kwargs or {}), op.overloadpacket
@@ -77,18 +78,17 @@ class Device(TorchDispatchMode):
         )
 
 
-def watched_batches(train, epoch, args, real=batches.batches):
-    if epoch == 1 and not Path(args.out, "stopped").exists():
-        Path(args.out, "stopped").touch()
+def watched_batches(train, size, seed, epoch, real=dataset.batches):
+    if epoch == 1 and Device.interrupts:
         raise KeyboardInterrupt
-    for batch in real(train, epoch, args):
+    for batch in real(train, size, seed, epoch):
         Device.in_step = True
         yield batch
 
 
-def record(*args, real=runs.record, **terms):
+def record(*args, real=run.Run.record):
     Device.in_step = False  # the log may wait, about once a second
-    real(*args, **terms)
+    real(*args)
 
 
 if __name__ == "__main__":
@@ -96,11 +96,13 @@ if __name__ == "__main__":
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     torch.autocast = lambda *args, **kwargs: contextlib.nullcontext()
     devices.choose = lambda name: torch.device("standin:0")
-    batches.batches, runs.record = watched_batches, record
+    dataset.batches, run.Run.record = watched_batches, record
     with Device(), torch.autograd.set_multithreading_enabled(False):
         for script, *argv in map(str.split, sys.argv[1:]):
             main = importlib.import_module(script).main
             try:
+                Device.interrupts = True
                 main(argv)
             except KeyboardInterrupt:
+                Device.interrupts = False
                 main(argv)

@@ -1,6 +1,5 @@
 """Other people's machines: old versions, odd settings, narrow encodings and notebooks."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -26,7 +25,7 @@ from helpers import (
 )
 
 from model import Centre
-from plumbing import devices, errors, files, progress
+from plumbing import devices, display, errors, files
 
 
 @pytest.mark.parametrize(
@@ -40,26 +39,11 @@ def test_an_old_python_or_torch_gets_one_line(old):
     assert line == "error: specl needs Python 3.11 or later, and torch 2.10 or later"
 
 
-def test_torch_2_10_lacks_only_the_name_of_the_cpu(monkeypatch):
-    cpu = torch.device("cpu")
-    expected = devices.precision("auto", cpu)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: expected == "bf16")
-    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
-    assert devices.precision("auto", cpu) == expected and "threads" in devices.hardware(cpu)
-
-
 @pytest.mark.parametrize("stray", ["RANK", "WORLD_SIZE"])
 @pytest.mark.parametrize("command", ["train_ssl", "probe --checkpoint out"])
 def test_a_stray_variable_of_torchruns_is_named(stray, command, monkeypatch):
     monkeypatch.setenv(stray, "2")
     assert "unset them" in refusal(*command.split())
-
-
-def test_compile_without_a_compiler_gets_one_line():
-    env = ENV | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": os.path.abspath("cache")}
-    flags = [*on_images("train_ssl"), "--views", "gaussian", "--compile"]
-    (line,) = finish(start("train_ssl", *flags, env=env)).stderr.splitlines()
-    assert "--compile needs a C++ compiler" in line
 
 
 def test_ctrl_c_promises_only_what_holds():
@@ -104,11 +88,11 @@ def test_only_cuda_and_the_cpu_get_channels_last():
 
 
 def test_a_pipe_gets_a_line_of_progress_every_half_minute(monkeypatch, capsys):
-    progress.live("")
+    display.live("")
     for now in range(0, 100, 8):
         monkeypatch.setattr(time, "monotonic", lambda now=now: now)
-        progress.live(f"at {now}")
-    progress.live("")
+        display.live(f"at {now}")
+    display.live("")
     assert capsys.readouterr().out == "at 32\nat 64\nat 96\n"
 
 
@@ -129,16 +113,6 @@ def test_a_gpu_without_kernels_gives_way_to_the_cpu(monkeypatch, capsys):
     assert devices.choose("auto").type == "cpu" and "P100" in capsys.readouterr().err
     with pytest.raises(errors.Mistake, match="T4"):
         devices.choose("cuda")
-
-
-def test_compile_without_triton_gets_one_line():
-    from torch._inductor.exc import TritonMissing
-
-    def main():
-        raise TritonMissing(None)
-
-    with pytest.raises(SystemExit, match="--compile needs Triton"):
-        errors.launch(main)
 
 
 def test_a_lock_that_is_held_is_named_so_that_a_stale_one_can_be_deleted(monkeypatch, capsys):

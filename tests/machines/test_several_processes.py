@@ -1,18 +1,28 @@
 import json
-from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, finish, log, on_images, run, same_weights, save_folder, start, train
-from two_processes import gradient
+from helpers import (
+    QUICK,
+    SCRIPTS,
+    finish,
+    log,
+    on_images,
+    run,
+    same_weights,
+    save_folder,
+    start,
+    train,
+    weights,
+)
+from two_processes import train_alike
 
-from plumbing.batches import batches
-from plumbing.dataset import Split
+from plumbing.dataset import Split, batches
 
 
-def test_two_processes_give_one_processs_gradient_and_every_script_resumes_under_them():
+def test_two_processes_give_one_processs_weights_and_every_script_resumes_under_them():
     images, domains = (" ".join(map(str, on_images(s))) for s in ("train_ssl", "train_uda"))
     commands = [
         *(f"train_ssl {images} --views {v}" for v in ("gaussian", "dacl", "dacl+", "simsiam+dacl")),
@@ -25,8 +35,9 @@ def test_two_processes_give_one_processs_gradient_and_every_script_resumes_under
     ]
     done = finish(start("tests/machines/two_processes", "everything", *commands, processes=2))
     assert done.returncode == 0, done.stderr
-    for rank in 0, 1:
-        torch.testing.assert_close(torch.load(f"gradient{rank}.pt"), gradient())
+    for script in SCRIPTS:
+        train_alike(script, (domains if script == "train_uda" else images).split(), out=script)
+        torch.testing.assert_close(weights(f"two-{script}"), weights(script))
     assert done.stdout.count("continuing") == len(commands)
     assert all(same_weights(f"whole{i}", f"resumed{i}") for i in range(len(commands)))
 
@@ -45,12 +56,12 @@ def test_two_processes_decode_once_and_learn_as_one_does_and_their_checkpoint_op
 
 
 def test_the_processes_shares_make_up_the_batches_of_one_process(monkeypatch):
-    split, args = Split(torch.zeros(21, 1), None, np.arange(21)), Namespace(seed=0, batch_size=6)
+    split = Split(torch.zeros(21, 1), None, np.arange(21))
 
     def rows(rank, processes, epoch=0):
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("WORLD_SIZE", str(processes))
-        return torch.stack([rows for _, rows in batches(split, epoch, args)]), torch.rand(1)
+        return torch.stack([rows for _, rows in batches(split, 6, 0, epoch)]), torch.rand(1)
 
     (first, draw0), (second, draw1), (whole, _) = rows(0, 2), rows(1, 2), rows(0, 1)
     assert torch.equal(torch.cat([first, second], dim=1), whole) and len(whole.unique()) == 18

@@ -1,43 +1,46 @@
-"""What test_distributed.py runs under torchrun. One launch serves many checks."""
+"""What test_several_processes.py runs under torchrun. One launch serves many checks."""
 
 import os
+import runpy
 import sys
-from argparse import Namespace
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 sys.path[:0] = map(str, Path(__file__).parents[1:3])  # tests/ and the project
 
-from helpers import interrupted_after  # noqa: E402
+from helpers import ROOT, SCRIPTS, interrupted_after  # noqa: E402
 
-from plumbing import batches, devices, errors  # noqa: E402
-from specl import spectral_loss  # noqa: E402
+from model import Encoder  # noqa: E402
+from plumbing import dataset, devices, errors  # noqa: E402
 
 
-def gradient():
-    """The gradient of a model without BatchNorm, from this process's share of one batch."""
-    torch.manual_seed(0)
-    layers = torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 3)
-    model = torch.nn.Sequential(*layers).double()
-    args = Namespace(precision="fp32", compile=False)
-    encode, _ = devices.accelerate(model, torch.device("cpu"), args)
-    batch = *torch.randn(2, 8, 5).double(), torch.arange(8) % 3
-    view1, view2, labels = (part.chunk(devices.processes())[devices.rank()] for part in batch)
-    z1, z2 = devices.gather(encode(view1)), devices.gather(encode(view2))
-    spectral_loss(z1, z2, devices.gather(labels), tau=0.5).backward()
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+def network_without_batchnorm(*args, **kwargs):
+    """On a CPU each process has its own BatchNorm statistics, which would change the gradient."""
+    network = Encoder("mlp", [3, 16, 16], width=7, depth=1)
+    network.backbone[2] = torch.nn.Identity()
+    network.head = torch.nn.Sequential(torch.nn.Linear(7, 3))
+    return network
+
+
+def train_alike(script, flags, out):
+    """Run a script so that its weights do not depend on the number of processes."""
+    flags = [*flags, "--views", "gaussian", "--sigma", "0", "--clip", "0", "--lr", "0.01"]
+    with mock.patch("model.Encoder", network_without_batchnorm):
+        main_of(script, *flags, "--out", out)
 
 
 def main_of(script, *flags):
-    sys.modules.pop(script, None)
-    __import__(script).main(list(flags))
+    """Run a fresh copy of the script, which sees what a test has patched."""
+    runpy.run_path(str(ROOT / f"{script}.py"))["main"](list(flags))
 
 
 def everything(commands):
-    devices.start(Namespace(device="cpu"))
-    torch.save(gradient(), f"gradient{devices.rank()}.pt")
+    for script in SCRIPTS:
+        flags = next(command for command in commands if command.startswith(script)).split()[1:]
+        train_alike(script, flags, out=f"two-{script}")
     for i, command in enumerate(commands):
         main_of(*command.split(), "--out", f"whole{i}")
         dist.barrier()
@@ -60,7 +63,7 @@ def second_process_fails(how, flags):
         raise OSError("the second machine's disk is gone")
 
     if devices.rank() == 1 and how == "dies":
-        batches.batches = fail
+        dataset.batches = fail
     elif devices.rank() == 1:
         data.load = fail
     main_of("train_ssl", *flags)

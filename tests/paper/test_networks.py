@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model import Encoder, Muon, PreActBlock, sgd
+from model import Encoder, Muon, PreActBlock, cosine
 
 
 def test_preact18_has_the_published_size():
@@ -29,9 +29,10 @@ def test_an_output_batchnorm_centres_the_untrained_output():
 
 
 def test_the_rate_rises_linearly_and_then_follows_torchs_cosine():
-    optimizer, schedule = sgd(torch.nn.Linear(1, 1), 20, lr=0.1, weight_decay=0, warmup=0.2)
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)
+    schedule = cosine(optimizer, 20, warmup=0.2)
     plain = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)
-    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(plain, 16)
+    torchs = torch.optim.lr_scheduler.CosineAnnealingLR(plain, 16)
 
     def rates(optimizer, schedule, steps):
         for _ in range(steps):
@@ -39,7 +40,7 @@ def test_the_rate_rises_linearly_and_then_follows_torchs_cosine():
             optimizer.step()
             schedule.step()
 
-    expected = [0.025, 0.05, 0.075, 0.1, *rates(plain, cosine, 16)]
+    expected = [0.025, 0.05, 0.075, 0.1, *rates(plain, torchs, 16)]
     assert list(rates(optimizer, schedule, 20)) == pytest.approx(expected)
 
 

@@ -57,7 +57,7 @@ def test_crop_and_flip_equal_torchvisions(side):
     for image, box, mirrored in zip(images, boxes.int().tolist(), mirror, strict=True):
         cropped = reference.resized_crop(image, *box, [side, side])
         theirs.append(reference.horizontal_flip(cropped) if mirrored else cropped)
-    same(augment.crop(images, boxes, mirror), theirs)
+    same(augment.crop(images, boxes, mirror, out=side), theirs)
 
 
 def test_boxes_are_distributed_as_torchvisions():

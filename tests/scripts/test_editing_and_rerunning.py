@@ -14,7 +14,7 @@ from helpers import ENV, ROOT, SCRIPTS, interrupted_after, on_images, refusal, r
 
 import probe
 import train_ssl
-from plumbing import VERSION, flags
+from plumbing import VERSION
 
 
 def words(script, *more):
@@ -45,10 +45,6 @@ def test_main_can_be_called_again_while_a_notebook_holds_the_traceback(place, er
 
 
 def test_nothing_that_a_script_calls_changes_its_flags(monkeypatch):
-    parser = flags.shared("")
-    parser.add("--loss", "spectral", "")
-    given = parser.parse_args([])
-    assert flags.resolve("a", parser, given, {"epochs": 3}).epochs == 3 and given.epochs is None
     args = train_ssl.parse_args(words("train_ssl"))
     before = dict(vars(args))
     monkeypatch.setattr(train_ssl, "parse_args", lambda argv: args)
@@ -70,7 +66,7 @@ def test_a_loss_a_view_and_a_backbone_are_added_at_the_top_level_and_the_edit_is
     branch = '    if args.loss == "mine":\n        return spectral_loss(z1, z2, mu=args.mu)\n'
     edit("train_ssl.py", '    if args.loss == "spectral"', branch)
     edit("augment.py", '"simsiam", "gaussian"', '"dim", ')
-    edit("augment.py", '"gaussian": partial', '"dim": lambda x: x * (1 - sigma), ')
+    edit("augment.py", '"gaussian": partial', '"dim": lambda x: x * (1 - args.sigma), ')
     edit("model.py", '"small", "pooled"', '"thin", ')
     branch = 'if arch == "thin":\n            self.backbone, head = mlp(768, width, 1), [width, 8]'
     edit("model.py", 'if arch == "preact18"', f"{branch}\n        el")
@@ -82,7 +78,7 @@ for more in [], {mine.split()}, ["--loss", "forgotten", "--overwrite"]:
 """
     done = subprocess.run([sys.executable, "-c", program], env=ENV, capture_output=True, text=True)
     (warning,) = [line for line in done.stderr.splitlines() if "version of" in line]
-    assert "of train_ssl.py, augment.py, model.py; --overwrite" in warning
+    assert "of train_ssl.py, model.py, augment.py; --overwrite" in warning
     stale, fresh = [line for line in done.stdout.splitlines() if line.startswith("test accuracy")]
     assert "before you edited" in stale and "--overwrite" in stale and "edited" not in fresh
     assert done.stdout.count("\naccuracy") == 2 and "no effect" not in done.stderr

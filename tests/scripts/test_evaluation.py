@@ -82,7 +82,7 @@ def test_large_images_are_embedded_in_batches_that_training_has_held():
 
 def test_knn_equals_a_vote_counted_one_by_one():
     (f, y), (f_test, _) = blobs(600, 0), blobs(3, 1)
-    for query, votes in zip(f_test, probe.knn(f, y, f_test, 3), strict=True):
+    for query, votes in zip(f_test, probe.knn(f, y, f_test, 3, str), strict=True):
         expected = torch.zeros(3)
         cosines = F.cosine_similarity(f, query[None])
         for i in cosines.argsort(descending=True)[:200]:
@@ -94,14 +94,14 @@ def test_a_large_class_does_not_outvote_small_ones():
     (f, y), (f_test, y_test) = blobs(450, 0), blobs(300, 1)
     kept = (y == 0) | (torch.arange(450) < 45)  # 150, 15 and 15
     f, f_test = f + 3 * F.one_hot(y, 6) + 20, f_test + 3 * F.one_hot(y_test, 6) + 20
-    assert probe.accuracy(probe.knn(f[kept], y[kept], f_test, 3), y_test) > 90
+    assert probe.accuracy(probe.knn(f[kept], y[kept], f_test, 3, str), y_test) > 90
 
 
 def test_all_blocks_of_queries_share_one_buffer(monkeypatch):
     blocks, topk = [], torch.Tensor.topk  # holding the blocks keeps a new one off an old address
     monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: blocks.append(x) or topk(x, k))
     f = torch.randn(2**16, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    _, nearest = classifiers.neighbours(f, f[:600], 1)
+    _, nearest = classifiers.neighbours(f, f[:600], 1, str)
     assert nearest.flatten().tolist() == list(range(600))
     assert len(blocks) == 3 and len({block.data_ptr() for block in blocks}) == 1
 

@@ -77,7 +77,7 @@ def test_auto_takes_bf16_only_where_the_hardware_has_it(native, monkeypatch):
         return native or including_emulation
 
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", supported)
-    monkeypatch.setattr(devices, "cpu", lambda: {"avx512_bf16": native})
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     chosen = [devices.precision("auto", torch.device(name)) for name in ("cuda", "cpu", "mps")]
     assert chosen == (["bf16", "bf16", "fp32"] if native else ["fp16", "fp32", "fp32"])
 

@@ -40,7 +40,3 @@ def test_it_brings_its_own_backbone_and_a_flag_overrides_it():
 def test_a_table_is_refused(flags):
     np.savez("t.npz", x_train=np.random.default_rng(0).random((20, 3)), y_train=np.arange(20) % 2)
     assert " ".join(flags) in refusal("train_ssl", "--dataset", "t.npz", *flags)
-
-
-def test_a_copy_of_an_older_script_refuses_it():
-    assert "--recipe" in refusal("tests/release_0_2_0/train_ssl", "--recipe", "photos")

@@ -12,9 +12,8 @@ from helpers import QUICK, on_images, refusal, run, save_folder, save_images, tr
 from PIL import Image
 
 import classifiers
-import data
 import probe
-from plumbing import export, predictions
+from plumbing import dataset, probe_io
 from plumbing.dataset import Split
 
 
@@ -63,19 +62,19 @@ def test_every_image_of_a_folder_gets_a_line_and_a_wrong_label_stands_out():
     [("train/x.png", "train"), ("train/bus/x.png", "bus"), ("zip/test/train/x.png", "train")],
 )
 def test_a_class_named_train_is_told_from_the_split(file, label):
-    assert data.label_of(file, ["bus", "train"]) == label
+    assert probe_io.label_of(file, ["bus", "train"]) == label
 
 
 def test_what_begins_like_a_formula_stays_text():
     cells = ["=1+1", "+a", "-2+3", "@x", "\t=1", " =1", "-1", "a=b", 0.5]
-    export.write_csv(Path("a.csv"), {"label": cells})
+    probe_io.write_csv(Path("a.csv"), {"label": cells})
     read = Path("a.csv").read_text(encoding="utf-8-sig").splitlines()[1:]
     assert read == ["'=1+1", "'+a", "'-2+3", "'@x", "'\t'=1", "' =1", "-1", "a=b", "0.5"]
 
 
 @pytest.mark.parametrize("name", ["a;=1+1.jpg", "a; @x", "a\t+1", 'a;"=1"', "a\n=1", "-1\n=1"])
 def test_no_formula_appears_where_a_spreadsheet_splits_at_semicolons_or_tabs(name):
-    export.write_csv(Path("a.csv"), {"row": [0], "file": [name]})
+    probe_io.write_csv(Path("a.csv"), {"row": [0], "file": [name]})
     cells = re.split("[;\t\r\n]", Path("a.csv").read_text(encoding="utf-8-sig"))
     assert not any(cell.lstrip(' "').startswith(tuple("=+-@")) for cell in cells)
 
@@ -170,7 +169,7 @@ def test_cross_validation_scores_a_sample_without_its_own_label():
     f = torch.randn(20, 30, generator=torch.Generator().manual_seed(0))
     y = torch.arange(20) % 2
     changed = torch.cat([1 - y[:1], y[1:]])
-    first, second = (classifiers.cross_validated(f, labels, 2) for labels in (y, changed))
+    first, second = (classifiers.cross_validated(f, labels, 2, str) for labels in (y, changed))
     assert torch.equal(first[0], second[0]) and not torch.equal(first, second)
 
 
@@ -178,7 +177,7 @@ def test_features_are_computed_a_block_at_a_time(monkeypatch):
     train("train_ssl", *on_images("train_ssl"))
     new = save_images("new.npz", 200, seed=3)
     whole, sizes, embed = predict(new)[0], [], probe.embed
-    monkeypatch.setattr(predictions, "BLOCK", 70)
+    monkeypatch.setattr(probe_io, "BLOCK", 70)
     monkeypatch.setattr(probe, "embed", lambda model, x: sizes.append(len(x)) or embed(model, x))
     columns = probe.main(["--checkpoint", "out", "--predict", new, "--out", "blocks.csv"])
     assert max(sizes) == 70 and columns["label"] == [row["label"] for row in whole]
@@ -199,7 +198,7 @@ def test_a_fault_in_the_new_samples_is_named_as_theirs(monkeypatch):
     assert "x_test has nan" in error("gap.npz")
     Path("bad.png").write_text("no picture")
     assert "bad.png" in error("bad.png") and "training" not in error("bad.png")
-    monkeypatch.setattr(predictions, "MAX_BYTES", 100)
+    monkeypatch.setattr(dataset, "MAX_BYTES", 100)
     for path in "a.npz", save_folder("new", {"a": 2}):
         assert "split it" in error(path) and "--limit" not in error(path)
     Path("a.npz").rename("b.npz")
@@ -209,7 +208,9 @@ def test_a_fault_in_the_new_samples_is_named_as_theirs(monkeypatch):
 @pytest.mark.parametrize("flags", ["--predict a.npz --out mine.csv", "--export mine.npz"])
 def test_a_file_that_appears_while_probe_works_is_kept(flags, monkeypatch):
     train("train_ssl", *on_images("train_ssl"), "--epochs", 0)
-    file, check = Path(flags.split()[-1]), export.check
-    monkeypatch.setattr(export, "check", lambda *args: (check(*args), file.write_text("mine")))
+    file, check = Path(flags.split()[-1]), probe_io.check_name
+    monkeypatch.setattr(
+        probe_io, "check_name", lambda *args: (check(*args), file.write_text("mine"))
+    )
     assert run("probe", "--checkpoint", "out", *flags.split()).returncode == 1
     assert file.read_text() == "mine" and not list(Path().glob(".*.partial"))

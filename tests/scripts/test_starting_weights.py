@@ -78,7 +78,7 @@ def test_the_wrappers_of_other_training_programs_are_taken_off(wrapper):
 def test_a_file_that_torch_did_not_save_is_named_as_such(start):
     Path("w.pth").write_bytes(start)
     line = refusal("train_ssl", *on_images("train_ssl"), "--init", "w.pth")
-    assert "torch.save" in line and "pickled" not in line and "--out" not in line
+    assert "not written by torch.save" in line and "--out" not in line
 
 
 def test_a_run_cannot_start_from_its_own_folder():

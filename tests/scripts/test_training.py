@@ -32,7 +32,7 @@ import augment
 import data
 import train_ssl
 from model import Encoder
-from plumbing import epochs, runs
+from plumbing import diagnosis
 from plumbing.dataset import Dataset, Split
 
 VIEWS = ["simsiam", "gaussian", "dacl", "dacl+", "simsiam+dacl"]
@@ -122,16 +122,22 @@ def test_collapse_is_reported_once_and_only_when_it_happens():
 
 @pytest.mark.parametrize(("mu", "expected"), [("10", True), ("1", False)])
 def test_two_or_three_directions_are_a_collapse_unless_mu_is_small(mu, expected):
-    run = SimpleNamespace(args=train_ssl.parse_args(["--mu", mu]), dataset=Dataset(None, None, []))
-    assert runs.collapsed(run, {"r2": 0.6, "rank": 2.5}) == expected
+    args, entry = train_ssl.parse_args(["--mu", mu]), {"r2": 0.6, "rank": 2.5}
+    assert bool(diagnosis.collapse(entry, args, data.demo("demo", 8, 16))) == expected
 
 
-def test_a_run_of_days_is_told_the_flags_for_a_laptop_within_its_first_steps(monkeypatch):
-    clock = iter(range(10**9, 10**10, 10))
-    monkeypatch.setattr(epochs, "time", type("time", (), {"perf_counter": lambda: next(clock)}))
+@pytest.mark.parametrize(("epochs", "warns"), [(100, True), (80, False)])
+def test_a_run_of_over_an_hour_names_a_quicker_recipe_in_its_first_steps(
+    epochs, warns, monkeypatch
+):
+    steps, real = [], augment.gaussian
+    clock = SimpleNamespace(perf_counter=lambda: 5 * len(steps))  # ten seconds for two views
+    monkeypatch.setattr("plumbing.run.time", clock)
+    monkeypatch.setattr(augment, "gaussian", lambda x, sigma: steps.append(1) or real(x))
     with interrupted_after(1):
-        done = run("train_ssl", *on_images("train_ssl"), "--epochs", 5000)
-    assert re.search(r"take \S+ days.*--recipe fast", done.stderr)
+        done = run("train_ssl", *on_images("train_ssl"), "--views", "gaussian", "--epochs", epochs)
+    assert bool(re.search(r"take 66.\d min.*--recipe fast", done.stderr)) == warns
+    assert ("take" in done.stderr) == warns
 
 
 # Leaks only make the numbers look better, so they are looked for here.
@@ -227,7 +233,6 @@ def test_a_scripts_main_takes_pytorchs_steps_itself(script):
     calls = {ast.unparse(n.func).split(".")[-1] for n in ast.walk(tree) if isinstance(n, ast.Call)}
     assert calls >= {"init_process_group", "convert_sync_batchnorm", "DistributedDataParallel"}
     assert calls >= {"autocast", "GradScaler", "backward", "step"}
-    assert not calls & {"accelerate", "count_steps"}
 
 
 @pytest.mark.parametrize("key", ["lr", "weight_decay", "warmup", "clip"])

@@ -4,23 +4,25 @@ A renamed layer fails here until `checkpoints.read` migrates the old form.
 """
 
 import hashlib
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, log, run
+from helpers import ROOT, log, run, snapshot
 
 import data
 import model
 from model import Encoder
 
+STORED = ROOT / "tests/stored_runs"
 FLAGS = "--limit 64 --image-size 8 --arch mlp --width 2 --depth 1 --batch-size 32 --epochs 2"
 
 
 @pytest.mark.parametrize("script", ["train_ssl", "train_sup", "train_noisy", "train_uda"])
 def test_an_interrupted_run_of_format_1_is_probed_and_continued(script):
-    shutil.copytree(ROOT / "tests/format1" / script, "out")
+    shutil.copytree(STORED / "0.1.0" / script, "out")
     assert model.load("out")(torch.rand(3, 3, 8, 8)).shape == (3, 2)
     (first,) = torch.load("out/checkpoint.pt", weights_only=True)["log"]
     probed = run("probe", "--checkpoint", "out")
@@ -43,7 +45,7 @@ def test_the_weights_keep_the_names_and_shapes_of_format_1(arch, digest):
 
 
 def test_a_fast_run_of_0_2_0_gives_the_same_features_and_is_continued():
-    shutil.copytree(ROOT / "tests/release_0_2_0/fast_run", "out")
+    shutil.copytree(STORED / "0.2.0/fast", "out")
     assert run("probe", "--checkpoint", "out", "--export", "f.npz").stderr == ""
     x = data.demo("demo", 8, 64).test.x[:16] / 255
     for features in np.load("f.npz")["x_test"][:16], model.load("out")(x):
@@ -51,3 +53,42 @@ def test_a_fast_run_of_0_2_0_gives_the_same_features_and_is_continued():
     flags = "--recipe fast --limit 64 --image-size 8 --width 2 --batch-size 32 --epochs 2"
     done = run("train_ssl", *flags.split(), "--precision", "fp32", "--out", "out")
     assert "continuing" in done.stdout and "edited" not in done.stdout and len(log()) == 2
+
+
+@pytest.mark.parametrize("name", ["interrupted", "finished"])
+def test_a_run_of_0_3_0_gives_the_same_features(name):
+    shutil.copytree(STORED / "0.3.0" / name, "out")
+    assert run("probe", "--checkpoint", "out", "--export", "f.npz").stderr == ""
+    x = data.demo("demo", 8, 64).test.x[:16] / 255
+    for features in np.load("f.npz")["x_test"][:16], model.load("out")(x):
+        np.testing.assert_allclose(features, np.load("out/features.npy"), atol=1e-5)
+
+
+def test_an_interrupted_run_of_0_3_0_is_continued():
+    shutil.copytree(STORED / "0.3.0/interrupted", "out")
+    (first,) = log()
+    flags = [*FLAGS.split(), "--precision", "fp32", "--optimizer", "muon", "--out", "out"]
+    assert "continuing" in run("train_noisy", *flags).stdout
+    assert log()[0] == first and len(log()) == 2
+
+
+def test_a_finished_run_of_0_3_0_prints_its_result_and_is_left_as_it_is():
+    shutil.copytree(STORED / "0.3.0/finished", "out")
+    before, result = (
+        snapshot("out"),
+        json.loads((STORED / "0.3.0/finished/result.json").read_text()),
+    )
+    done = run("train_sup", *FLAGS.split(), "--precision", "fp32", "--out", "out")
+    assert "already finished" in done.stdout and f"linear {result['linear']:.2f}%" in done.stdout
+    assert snapshot("out") == before
+
+
+def test_a_tables_run_of_0_3_0_gives_the_same_features_and_is_continued():
+    shutil.copytree(STORED / "0.3.0/table", "out")
+    shutil.move("out/table.npz", ".")
+    features = model.load("out")(np.load("table.npz")["x_train"][:16])
+    np.testing.assert_allclose(features, np.load("out/features.npy"), atol=1e-5)
+    assert "test accuracy" in run("probe", "--checkpoint", "out").stdout
+    flags = "--dataset table.npz --width 4 --depth 1 --epochs 2 --batch-size 16 --precision fp32"
+    assert "continuing" in run("train_sup", *flags.split(), "--out", "out").stdout
+    assert len(log()) == 2

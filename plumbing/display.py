@@ -1,12 +1,21 @@
-"""What a person sees while a run is under way and when it ends."""
+"""What a person sees of a run: its lines of progress, its result, and two pictures of samples."""
 
 import math
 import shutil
 import sys
 import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor
+
+from plumbing.dataset import floats
 from plumbing.errors import is_main, one_line, say, warn
+from plumbing.files import atomic
 
 ACCURACIES = {
     "linear": "linear",
@@ -16,6 +25,8 @@ ACCURACIES = {
 }
 LARGE_MISMATCH = 0.25  # the adaptation runs that worked for us stayed below this
 quiet_since = math.inf
+
+# ---- Progress
 
 
 def live(text: str) -> None:
@@ -46,6 +57,9 @@ def epoch_line(entry: dict[str, float], epochs: int, left: float) -> str:
         parts += [f"r0 {entry['r0']:.3f}", f"r2 {entry['r2']:.3f}", f"rank {entry['rank']:4.1f}"]
     parts += [f"test {name} {entry[key]:.2f}%" for key, name in ACCURACIES.items() if key in entry]
     return "  ".join([*parts, f"{entry['views_per_s']:,.0f} views/s", f"{duration(left)} left"])
+
+
+# ---- A result
 
 
 def report(result: dict[str, Any], note: str = "") -> None:
@@ -122,3 +136,24 @@ def transfer_table(result: dict[str, Any]) -> str:
         sizes = "".join(among(test, f"{one_line(name)}: ") for name, test in tests.items())
         lines.append(f"average {result['average']:.2f}% on the targets{sizes}")
     return "\n".join(["test accuracy, in percent:", *lines])
+
+
+# ---- Pictures
+
+
+def draw_views(path: Path, train: Tensor, views: Sequence[Callable[[Tensor], Tensor]]) -> None:
+    """Eight samples, each followed by its views."""
+    x = floats(train[torch.randperm(len(train))[:8]])
+    draw_rows(path, [x] + [view(x) for view in views for _ in range(2)])
+
+
+def draw_rows(path: Path, batches: list[Tensor]) -> None:
+    """Sample i of every batch in a row, all at one size. A table's row is drawn as a square."""
+    if batches[0].ndim == 2:
+        side = math.ceil((columns := batches[0].shape[1]) ** 0.5)
+        batches = [F.pad(x, (0, side**2 - columns)).view(-1, 1, side, side) for x in batches]
+    size = batches[0].shape[-1] * max(96 // batches[0].shape[-1], 1)
+    tiles = torch.stack([F.interpolate(floats(x), size) for x in batches], dim=1)
+    groups = [torchvision.utils.make_grid(row, len(row), pad_value=1) for row in tiles]
+    with atomic(path) as file:
+        torchvision.utils.save_image(groups, file, "png", nrow=2, padding=12, pad_value=1)

@@ -1,4 +1,4 @@
-"""A look at the user's data before training: is it there, what does it hold, and is it sound?"""
+"""What looks wrong in the user's data or in training, with its likely cause."""
 
 import os
 import re
@@ -13,9 +13,13 @@ from plumbing.errors import Mistake, one_line, say, some, warn
 
 # Matches the names that people give to the folders of splits.
 SPLIT = re.compile(r"(?<![a-z])(train|test|e?val(?=id|set|data|[^a-z]|$)|dev(?![a-z])|holdout)")
+GENTLER = "start a new run with a lower --lr, or with --warmup and --clip if they were off"
+BLANK = "the likely cause is the blank images, which an earlier warning counted"
+
+# ---- The data
 
 
-def for_path(name: str, known: Collection[str]) -> str:
+def data_path(name: str, known: Collection[str]) -> str:
     """The absolute path of a folder or an .npz. Any other file is refused, with advice."""
     path = Path(os.path.expanduser(name))
     suffix = path.suffix.lower()
@@ -153,3 +157,30 @@ def at_classes(dataset: Dataset) -> Iterator[str]:
         if once > (0.05 if are_numbers else 0.5) * len(classes):
             doubt = "they may not be classes, but ids or measurements; group them or leave them out"
             yield f"{once:,} of {len(classes):,} labels occur only once, so {doubt}"
+
+
+# ---- Training
+
+
+def collapse(entry: dict[str, float], args: Namespace, dataset: Dataset) -> str:
+    """A sentence if this epoch's embeddings are over 80% their mean, or use too few directions."""
+    # With a weak push, a tiny batch or two classes, very few directions can be the right answer.
+    spreads = args.loss == "spectral" and args.mu >= 5 and args.batch_size >= 32
+    fewest = 3 if spreads else 1 if len(dataset.classes) == 2 else 1.5
+    if entry["r2"] <= 0.8 and entry["rank"] >= fewest:
+        return ""
+    if blank_images(dataset):
+        cure = BLANK
+    elif args.loss == "spectral" and 1 / args.mu - args.tau > 0.5:  # r2 at the minimum, at most
+        cure = "with so weak a push, that can be the loss's minimum: raise --tau or --mu"
+    else:
+        cure = GENTLER
+    return f"the embeddings have collapsed onto {entry['rank']:.1f} directions; {cure}"
+
+
+def cure_for_nan(dataset: Dataset, precision: str) -> str:
+    if blank_images(dataset):
+        return BLANK
+    if precision == "fp32":
+        return GENTLER
+    return f"{precision} may be the cause, so try --precision fp32. If that fails, {GENTLER}"

@@ -1,0 +1,294 @@
+"""probe.py's input and output: its flags, the samples of --predict, and the files it writes."""
+
+import csv
+import io
+import itertools
+import re
+import unicodedata
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plumbing import arrays, checkpoints, diagnosis, flags, folders, images
+from plumbing.dataset import Dataset, Listing, Split, check_size, checksum, join, union
+from plumbing.errors import Mistake, one_line, say, warn
+from plumbing.files import atomic
+
+BLOCK = 8192  # the number of samples whose features are in memory at once
+KINDS = "give a folder, an image or an .npz"
+ONE_IMAGE = "for a single image, save x_train=image[None]"
+IN_PARTS = "split it, and predict each part"
+# The places where a spreadsheet could see a formula begin. An apostrophe there makes it text.
+# Some spreadsheets split a line at semicolons or tabs, so a cell can also begin after those.
+FORMULA = re.compile(r"""^(?!-\d+\Z)(?=[\s"]*[-+=@]|[\t\r])|(?<=[;\t\r\n])(?=[\s"]*[-+=@])""")
+
+# ---- The flags, and whether the run and the data belong together
+
+
+def parse_args(doc: str | None, argv: list[str] | None, locate: Callable[[str], str]) -> Namespace:
+    parser = flags.Parser(doc)
+    add, own = parser.add, " (default: the run's)"
+    add("--checkpoint", None, "a run's folder, or its checkpoint.pt", required=True)
+    add("--device", "auto", "auto tries cuda, then mps, then cpu", choices=flags.DEVICES)
+
+    parser.group("the data on which the probes are fitted and tested")
+    add("--dataset", None, "a name, a folder or an .npz, as in training" + own, type=locate)
+    add("--data-dir", None, "the folder in which data sets are downloaded and cached" + own)
+    add("--limit", None, "fit on a random sample of this size" + own, type=flags.LIMIT)
+
+    parser.group("files to write")
+    add("--export", None, "also write the backbone's features to this .npz (default: no file)")
+    add("--predict", None, "label a folder, an image or an .npz's rows (default: nothing)")
+    add("--out", None, "the .csv that --predict writes (default: none)")
+
+    parser.group("for a run of train_uda.py")
+    add("--domains", None, "the run's domains, if they have moved" + own, nargs="+")
+    add("--source", None, "the domain whose labels are used" + own)
+    add("--head", None, "the classifier fitted on the source" + own, choices=["ridge", "linear"])
+
+    args = parser.parse_args(argv)
+    if bool(args.predict) != bool(args.out):
+        raise Mistake("give --predict PATH and --out FILE.csv together")
+    if args.dataset and (args.domains or args.source):
+        raise Mistake("give either --dataset or --domains and --source, not both")
+    if args.export:
+        check_name(Path(args.export).expanduser(), "--export", ".npz")
+    if args.out:
+        check_name(Path(args.out).expanduser(), "--out", ".csv")
+    return args
+
+
+def flags_of(checkpoint: dict[str, Any]) -> Namespace:
+    """A run's flags, for reading its data again. It writes to no --out, and needs no --init."""
+    args = Namespace(**checkpoint["args"] | {"out": None, "init": None})
+    # In other scripts, a student may have given these names to flags of their own.
+    if args.script != "train_uda":
+        args.domains = None
+    if args.script != "train_noisy":
+        args.noise = None
+    return args
+
+
+def combine(checkpoint: dict[str, Any], given: Namespace) -> Namespace:
+    """The run's flags, with those that were given to probe.py in their place."""
+    args, epochs_done = flags_of(checkpoint), len(checkpoint["log"])
+    if (given.domains or given.source) and not args.domains:
+        raise Mistake("--domains and --source are for a run of train_uda.py; use --dataset")
+    if given.head and (not args.domains or args.loss == "ce"):
+        warn("--head has no effect here: it is for a run of train_uda.py that was pre-trained")
+    changes = {key: value for key, value in vars(given).items() if value is not None}
+    vars(args).update(changes, out=None)
+    if epochs_done < args.epochs:
+        say(f"this run is unfinished: epoch {epochs_done} of {args.epochs}")
+    if args.limit and not given.limit:
+        say(f"taking at most {args.limit:,} training samples, as the run did; --limit changes that")
+    return args
+
+
+def check_data(checkpoint: dict[str, Any], names: list[str], flag: str) -> None:
+    """Refuse the run's own data if it is gone, and any data of another kind than the run's."""
+    own = flags.data_names(flags_of(checkpoint))
+    for name in names:
+        path = Path(name).expanduser()
+        if name in own and path.is_absolute() and not path.exists():
+            raise Mistake(f"this run's data is no longer at {name}; give its new place as {flag}")
+        is_npz = path.suffix.lower() == ".npz"
+        if is_npz and not path.exists():
+            continue  # reading it gives the error
+        if (is_npz and arrays.is_table(str(path.resolve()))) != (checkpoint["ranges"] is not None):
+            kind = "images" if checkpoint["ranges"] is None else "a table"
+            raise Mistake(f"this run was trained on {kind}, so {flag} must be that too")
+
+
+def check_source(
+    checkpoint: dict[str, Any], domains: dict[str, Dataset], source: str | None
+) -> None:
+    """A source-only run's classifier has one output for each class that its source had then."""
+    if source is None or source != checkpoint["args"]["source"]:
+        raise Mistake(f"this run's classifier was trained on {checkpoint['args']['source']} alone")
+    if domains[source].classes != checkpoint["classes"]:
+        raise Mistake(
+            f"the classes of {source} have changed since this run's classifier was trained."
+            f" They were: {', '.join(checkpoint['classes'])}. Restore those names, or train again"
+        )
+
+
+def check_unchanged(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> None:
+    if args.limit == checkpoint["args"]["limit"] and checksum(dataset) != checkpoint["checksum"]:
+        warn(
+            f"the data has changed since this run{checkpoints.or_misread(checkpoint)}."
+            " The run may have trained on some of today's test samples"
+        )
+
+
+# ---- The samples of --predict
+
+
+def source_of(domains: dict[str, Dataset], source: str | None) -> Dataset:
+    """The domain whose labels an adaptation run's predictions are learnt from."""
+    names = [source] if source else [name for name, d in domains.items() if d.train.y is not None]
+    if len(names) != 1:
+        raise Mistake(f"--predict needs one --source with labels, among {', '.join(domains)}")
+    return domains[names[0]]
+
+
+def read_new(
+    path: Path, args: Namespace, classes: list[str], ranges: Tensor | None
+) -> tuple[Dataset, list[str]]:
+    """All samples at this path as one training split, and the label that each came with, or ""."""
+    if not path.exists():
+        raise Mistake(f"--predict {path} does not exist: {KINDS}")
+    is_array = path.is_file() and path.suffix.lower() == ".npz"
+    is_table = is_array and len(arrays.shapes(path)["x_train"]) == 2
+    if is_table and ranges is None:
+        raise Mistake(f"this run was trained on images, but {path} is a table; {ONE_IMAGE}")
+    if ranges is not None and not is_table:
+        raise Mistake("this run was trained on a table, so --predict takes x_train in an .npz")
+
+    if is_array:
+        dataset, given = read_arrays(path, args.image_size, classes, ranges)
+    else:
+        dataset, given = read_files(path, args.image_size, classes, Path(args.data_dir))
+    for doubt in diagnosis.at_samples(dataset):
+        warn(f"{path}: {doubt}")
+    return dataset, given
+
+
+def read_arrays(
+    path: Path, size: int, classes: list[str], ranges: Tensor | None
+) -> tuple[Dataset, list[str]]:
+    shapes = arrays.shapes(path)
+    if doubt := arrays.looks_like_one_image(shapes):
+        raise Mistake(f"{path}: {doubt}")
+    count = shapes["x_train"][0] + shapes.get("x_test", (0,))[0]
+    check_size(f"--predict {path}", count, arrays.sample_shape(shapes, size), IN_PARTS)
+
+    content, parts, given = arrays.load(path), [], []
+    for split in "train", "test":
+        x, y = content.get(f"x_{split}"), content.get(f"y_{split}")
+        if x is None or len(x) == 0:
+            continue
+        arrays.check_values(str(path), f"x_{split}", x)  # here, so that an error names this array
+        parts.append(arrays.build(str(path), {"x_train": x}, size, None, ranges))
+        if y is None:
+            given += [""] * len(x)
+        else:
+            given += map(str, arrays.plain_labels(str(path), f"y_{split}", y))
+    dataset = union(parts)
+    dataset.train.ids = np.arange(count)  # the rows of x_test are numbered after those of x_train
+    if "-1" not in classes:  # then it means "no label"
+        given = ["" if label == "-1" else label for label in given]
+    return dataset, given
+
+
+def read_files(
+    path: Path, size: int, classes: list[str], data_dir: Path
+) -> tuple[Dataset, list[str]]:
+    root, names = (path, folders.pictures(path)) if path.is_dir() else (path.parent, [path.name])
+    if not names or Path(names[0]).suffix.lower() not in folders.SUFFIXES:
+        raise Mistake(f"--predict {path} has no images: {KINDS}")
+    check_size(f"--predict {path}", len(names), (3, size, size), IN_PARTS)
+    data_dir = data_dir.expanduser()
+    folders.keep_out(path.resolve(), {"--data-dir": str(data_dir)})
+
+    files = Listing(np.array(names))
+    dataset = images.read(
+        f"--predict {path}", root, files, files[:0], [], size=size, limit=None, data_dir=data_dir
+    )
+    if len(dataset.skipped) > 5:  # the warnings so far have named only five
+        warn(f"these files get no prediction: {', '.join(dataset.skipped)}")
+    given = [label_of(name, classes) for name in dataset.train.ids]
+    # If no folder has the name of a class, the folders are not labels.
+    return dataset, given if set(given) & set(classes) else [""] * len(given)
+
+
+def label_of(file: str, classes: list[str]) -> str:
+    """Read a label from a path: train/cat/1.jpg gives cat. The label need not be among classes."""
+    parts = unicodedata.normalize("NFC", file).split("/")[:-1]
+    splits = [i for i, part in enumerate(parts) if part.lower() in folders.TRAIN + folders.TEST]
+    if splits and (splits[0] < len(parts) - 1 or parts[-1] not in classes):  # train/ can be a class
+        parts = parts[splits[0] + 1 :]
+    if not parts or folders.UNLABELLED.search(file):
+        return ""
+    return next((part for part in parts if part in classes), parts[0])
+
+
+def in_blocks(new: Split, probabilities: Callable[[Split], Tensor]) -> tuple[Tensor, Tensor]:
+    """Each sample's largest probability and its class, computed a block at a time."""
+    confidence, labels = torch.empty(len(new)), torch.empty(len(new), dtype=torch.long)
+    for start in range(0, len(new), BLOCK):
+        block = slice(start, start + BLOCK)
+        best = probabilities(Split(new.x[block], None, new.ids[block])).cpu().max(dim=1)
+        confidence[block], labels[block] = best.values, best.indices
+    return confidence, labels
+
+
+def rows_in(train: Split, new: Split) -> Tensor:
+    """For each new sample, the row of train that has the same values, or -1."""
+    row_of = {hash(sample.tobytes()): row for row, sample in enumerate(train.x.numpy())}
+    return torch.tensor([row_of.get(hash(sample.tobytes()), -1) for sample in new.x.numpy()])
+
+
+# ---- The files that probe.py writes
+
+
+def write_predictions(
+    path: Path, new: Split, labels: list[str], confidence: Tensor, given: list[str]
+) -> dict[str, list]:
+    """Write the CSV file, and return its columns."""
+    columns = {
+        "file" if new.ids.dtype.kind == "U" else "row": new.ids.tolist(),
+        "label": labels,
+        "confidence": [round(value, 4) for value in confidence.tolist()],
+    }
+    message = f"{len(new):,} predictions are in {path}"
+    if any(given):
+        columns["given"] = given
+        differ = sum(old not in ("", label) for old, label in zip(given, labels, strict=True))
+        message += f"; {differ:,} differ from the given label"
+    write_csv(path, columns)
+    say(one_line(message))
+    return columns
+
+
+def check_name(path: Path, flag: str, suffix: str) -> None:
+    """Before any work is done, refuse a name with the wrong suffix, or one that is taken."""
+    if path.suffix.lower() != suffix:
+        raise Mistake(f"{flag} {path} must end in {suffix}")
+    if path.exists():
+        raise Mistake(f"{flag} {path} exists already; delete it, or choose another name")
+
+
+def write_csv(path: Path, columns: dict[str, list]) -> None:
+    """Write the columns for a spreadsheet, which needs UTF-8's byte order mark."""
+    with atomic(path, replace=False) as file:
+        text = io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace", newline="")
+        rows = itertools.chain([columns], zip(*columns.values(), strict=True))
+        csv.writer(text).writerows([FORMULA.sub("'", str(cell)) for cell in row] for row in rows)
+        text.detach()  # writes what is left, and leaves the file open
+
+
+def export(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None:
+    """Write the features as an .npz. In f_train, any unlabelled samples follow the labelled."""
+    names = np.array(dataset.classes)
+    if all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names):
+        names = np.array([int(name) for name in names]) if names.itemsize <= 4 * 18 else names
+    content, train = {}, dataset.train
+    if (rest := dataset.unlabelled) and len(f_train) > len(train):
+        numbers = names.dtype.kind == "i" and names.min() >= 0 and names.max() > 1
+        names = np.array([*names, -1 if numbers else ""])  # what --dataset reads as no label
+        train = join([train, Split(rest.x, torch.full((len(rest),), -1), rest.ids)])
+    for key, split, features in ("train", train, f_train), ("test", dataset.test, f_test):
+        if len(split) > 0:
+            content[f"x_{key}"] = features.cpu().numpy()
+            content[f"{'files' if split.ids.dtype.kind == 'U' else 'rows'}_{key}"] = split.ids
+            if split.y is not None:
+                content[f"y_{key}"] = names[split.y.numpy()]
+    with atomic(path, replace=False) as file:
+        np.savez(file, **content)  # type: ignore[arg-type]
+    say(f"{len(f_train):,} + {len(f_test):,} rows are in {path}, as {', '.join(content)}")
