@@ -139,13 +139,19 @@ def softmax_regression(
 
 
 def cross_validated(f: Tensor, y: Tensor, r: int, report: Report) -> Tensor:
-    """Scores for the training samples themselves, each from a linear probe fitted without it."""
+    """Scores for the training samples themselves, each from a linear probe fitted without it.
+
+    Give each sample once, since a copy would tell its label.
+    """
     scores = f.new_empty(len(f), r)
     order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0)).to(f.device)
     folds = order.chunk(5)
     for i, fold in enumerate(folds):
         rest = torch.cat(folds[:i] + folds[i + 1 :])
         scores[fold] = linear(f[rest], y[rest], f[fold], r, report)
+        # A probe that never saw a class cannot judge it. Such a sample's own label barely wins.
+        alone = fold[y[rest].bincount(minlength=r)[y[fold]] == 0]
+        scores[alone] = 1e-3 * F.one_hot(y[alone], r).to(f.dtype)
     return scores
 
 

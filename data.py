@@ -218,6 +218,7 @@ def read(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
         return arrays.read(Path(name), size, limit, ranges)
 
     # The other data sets are folders of image files.
+    subfolders = 0
     if name == "mnist-m":
         folder = root / "mnist_m"
         train, test, classes = mnist_m(folder)
@@ -230,8 +231,9 @@ def read(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
     else:  # the user's folder
         folder = Path(name)
         folders.keep_out(folder, {"--data-dir": str(root), "--out": args.out})
-        train, test, classes = folders.layout(folder)
-    return images.read(name, folder, train, test, classes, size=size, limit=limit, data_dir=root)
+        train, test, classes, subfolders = folders.layout(folder)
+    dataset = images.read(name, folder, train, test, classes, size=size, limit=limit, data_dir=root)
+    return replace(dataset, subfolders=subfolders)
 
 
 def earlier_ranges(args: Namespace, columns: int) -> Tensor | None:
@@ -246,7 +248,8 @@ def earlier_ranges(args: Namespace, columns: int) -> Tensor | None:
 
 def all_samples(dataset: Dataset) -> Split:
     """The training samples for a loss that needs no labels: those with a label, then the rest."""
-    return join([dataset.train, dataset.unlabelled]) if dataset.unlabelled else dataset.train
+    samples = join([dataset.train, dataset.unlabelled]) if dataset.unlabelled else dataset.train
+    return replace(samples, y=None)
 
 
 def labelled_samples(dataset: Dataset) -> Split:

@@ -4,11 +4,14 @@ The paper's parts (Zhou et al., 2024, Appendix B.2) come first, and ours follow 
 This file imports no other file of the project, so it can be pasted.
 """
 
+import copy
 import math
+import warnings
+import zipfile
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +57,7 @@ class Encoder(nn.Module):
             self.backbone, head = mlp(math.prod(shape), width, depth), [width, width, width, 128]
         else:
             raise ValueError(f"arch must be one of {', '.join(ARCHS)}, not {arch!r}")
+        self.head: nn.Module
         self.head = nn.Linear(head[0], classes) if classes else projection(head, output_bn)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -63,6 +67,25 @@ class Encoder(nn.Module):
     def classifies(self) -> bool:
         """Whether the head gives class scores, and not embeddings."""
         return isinstance(self.head, nn.Linear)
+
+    @torch.no_grad()
+    def fingerprint(self, shape: Sequence[int]) -> dict[str, Tensor]:
+        """The outputs for a fixed input. A checkpoint keeps them, to notice a later edit."""
+        twin = copy.deepcopy(self).cpu().eval()
+        values = torch.arange(2 * math.prod(shape), dtype=torch.float64).square().sin().abs()
+        features = twin.backbone(values.float().view(2, *shape))
+        return {"backbone": features, "head": twin.head(features)}
+
+    def edited_parts(self, checkpoint: dict[str, Any]) -> list[str]:
+        """The parts that hold this checkpoint's weights, but no longer give its outputs."""
+        if "fingerprint" not in checkpoint:  # from before 0.4.0, or from another program
+            return []
+        then, now = checkpoint["fingerprint"], self.fingerprint(checkpoint["shape"])
+        return [
+            part
+            for part, old in then.items()
+            if now[part].shape != old.shape or (now[part] - old).norm() > 1e-3 * old.norm()
+        ]
 
 
 # ---- The paper's networks and schedule (B.2)
@@ -246,13 +269,28 @@ def load(path: str | Path) -> "Features":
     """The backbone of a run, ready to use. path is the run's folder, or its checkpoint.pt."""
     path = Path(path).expanduser()
     file = path / "checkpoint.pt" if path.is_dir() else path
-    checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    with open(file, "rb") as stream:
+        try:
+            if zipfile.ZipFile(stream).testzip():  # torch.load ignores the archive's checksums
+                raise zipfile.BadZipFile
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged archive raises many kinds
+            raise ValueError(f"{file} is damaged, or is not a checkpoint of specl") from error
     if not isinstance(checkpoint, dict) or checkpoint.get("format") != 1:
         raise ValueError(f"{file} is not a checkpoint of specl, or it needs a newer version")
+
     args, weights = checkpoint["args"], checkpoint["model"]
     model = Encoder(args["arch"], checkpoint["shape"], width=args["width"], depth=args["depth"])
-    del model.head
-    model.load_state_dict({key: weights[key] for key in weights if key.startswith("backbone.")})
+    model.head = nn.Identity()
+    edited = f"model.py no longer builds the network that {file} was trained with; undo the edit"
+    try:
+        model.load_state_dict({key: weights[key] for key in weights if key.startswith("backbone.")})
+    except RuntimeError as error:
+        raise ValueError(edited) from error
+    if "backbone" in model.edited_parts(checkpoint):
+        raise ValueError(edited)
+    if (done := len(checkpoint["log"])) < args["epochs"]:
+        warnings.warn(f"{file} is unfinished: epoch {done} of {args['epochs']}", stacklevel=2)
     features = Features(model.backbone, checkpoint["shape"], checkpoint["ranges"])
     return features.eval().requires_grad_(False)
 
@@ -267,6 +305,10 @@ class Features(nn.Module):
     def __init__(self, backbone: nn.Module, shape: list[int], ranges: Tensor | None) -> None:
         super().__init__()
         self.backbone, self.shape, self.ranges = backbone, shape, ranges
+
+    def train(self, mode: bool = True) -> Self:
+        """While its weights are frozen, it stays in eval mode, so that BatchNorm is frozen too."""
+        return super().train(mode and any(weight.requires_grad for weight in self.parameters()))
 
     def forward(self, samples: Any) -> Tensor:
         if self.ranges is not None:

@@ -9,8 +9,10 @@ classifiers.py. The training scripts call this file's evaluate or transfer when 
 """
 
 import math
+import statistics
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +24,16 @@ import classifiers
 import data
 from classifiers import accuracy, class_means, knn, linear, neighbours, ridge, scheduled
 from model import Encoder
-from plumbing import checkpoints, devices, display, probe_io
+from plumbing import checkpoints, devices, display, probe_io, splits
 from plumbing.dataset import Dataset, Split, checksum, floats, random_part, union
 from plumbing.display import live
 from plumbing.domains import sources_and_targets
 from plumbing.errors import Mistake, is_main, launch, say, warn
+from plumbing.run import Run
 
 BASELINES = ("ce", "focal", "gce")  # with these losses, the model's head is the classifier
 KNN_QUERIES = 60_000  # kNN is slow on large data, so it gets at most this many test samples
+Features = tuple[Tensor, Tensor]  # of the training samples, and of the test samples
 
 # ---- Evaluation (B.3, B.6)
 
@@ -63,18 +67,32 @@ def project(model: Encoder, features: Tensor) -> Tensor:
     return z
 
 
-def evaluate(model: Encoder, dataset: Dataset, own_head: bool = False) -> dict[str, Any]:
-    """Test accuracies in percent. With own_head, the model's head replaces the linear probe."""
+def evaluate(
+    model: Encoder, dataset: Dataset, seen: Tensor | None, own_head: bool = False
+) -> dict[str, Any]:
+    """Test accuracies in percent. With own_head, the model's head replaces the linear probe.
+
+    seen is the run's record of the samples whose labels the network was trained on. Those test
+    samples are left out, and so are copies of the samples that the probes are fitted on.
+    """
     if not dataset.testable:
         return {}
-    return score(model, dataset, embed(model, dataset.train), embed(model, dataset.test), own_head)
+    f, f_test = embed(model, dataset.train), embed(model, dataset.test)
+    return score(model, dataset, (f, f_test), seen, own_head)
 
 
 def score(
-    model: Encoder, dataset: Dataset, f: Tensor, f_test: Tensor, own_head: bool
+    model: Encoder, dataset: Dataset, features: Features, seen: Tensor | None, own_head: bool
 ) -> dict[str, Any]:
-    """What evaluate returns, given the features of the training and the test samples."""
-    y, y_test, r = dataset.train.labels.to(f.device), dataset.test.labels, len(dataset.classes)
+    """What evaluate returns, given the features."""
+    rows = splits.unseen(dataset.test, dataset.train, seen)
+    left_out = len(dataset.test) - len(rows)
+    if len(rows) == 0:
+        return {"test_size": 0, "left_out": left_out}
+
+    f, f_test = features[0], features[1][torch.from_numpy(rows)]
+    y, y_test = dataset.train.labels.to(f.device), dataset.test.labels[rows]
+    r = len(dataset.classes)
     z_test = project(model, f_test)
     logits = z_test if own_head else linear(f, y, f_test, r, live)  # B.3
 
@@ -83,9 +101,10 @@ def score(
 
     scores: dict[str, Any] = {
         "linear": accuracy(logits, y_test),
-        "knn": knn_accuracy(dataset, f, f_test),  # not in the paper
+        "knn": knn_accuracy(dataset, f, f_test, y_test),  # not in the paper
         "class_mean": accuracy(closeness, y_test),  # Table 12
         **basis(y_test),
+        "left_out": left_out,
     }
     if r >= 100:
         scores["linear_top5"] = accuracy(logits, y_test, top=5)  # Table 8
@@ -95,19 +114,24 @@ def score(
     return scores
 
 
-def knn_accuracy(dataset: Dataset, f: Tensor, f_test: Tensor) -> float:
+def knn_accuracy(dataset: Dataset, f: Tensor, f_test: Tensor, y_test: Tensor) -> float:
     asked = torch.randperm(len(f_test), generator=torch.Generator().manual_seed(0))[:KNN_QUERIES]
     y, r = dataset.train.labels.to(f.device), len(dataset.classes)
     votes = knn(f, y, f_test[asked.to(f.device)], r, live)
     live("")
-    return accuracy(votes, dataset.test.labels[asked])
+    return accuracy(votes, y_test[asked])
 
 
-def watch(model: Encoder, dataset: Dataset, epoch: int, every: int) -> dict[str, float]:
-    """--eval-every: the kNN test accuracy, if it is due after this epoch (counted from 0)."""
-    if not (every and (epoch + 1) % every == 0 and is_main() and dataset.testable):
+def watch(model: Encoder, dataset: Dataset, run: Run) -> dict[str, float]:
+    """--eval-every: the kNN test accuracy, if it is due after the epoch that is ending."""
+    every = run.args.eval_every
+    if not (every and (run.epoch + 1) % every == 0 and is_main() and dataset.testable):
         return {}
-    return {"knn": knn_accuracy(dataset, embed(model, dataset.train), embed(model, dataset.test))}
+    test = dataset.test[splits.unseen(dataset.test, dataset.train, run.seen)]
+    if len(test) == 0:
+        return {}
+    f, f_test = embed(model, dataset.train), embed(model, test)
+    return {"knn": knn_accuracy(dataset, f, f_test, test.labels)}
 
 
 def basis(y_test: Tensor) -> dict[str, Any]:
@@ -130,7 +154,9 @@ def adapt(model: Encoder, source: Dataset, f_test: Tensor, args: Namespace) -> T
     return scheduled(f, y, f_test, r, large=args.domains[0] in data.LARGE)
 
 
-def transfer(model: Encoder, domains: dict[str, Dataset], args: Namespace) -> dict[str, Any]:
+def transfer(
+    model: Encoder, domains: dict[str, Dataset], seen: Tensor | None, args: Namespace
+) -> dict[str, Any]:
     """Fit a classifier on each source, and test it on every domain that has test labels."""
     plan = sources_and_targets(domains, args.source)
     f_test = {name: embed(model, d.test) for name, d in domains.items() if d.has_test_labels}
@@ -140,23 +166,28 @@ def transfer(model: Encoder, domains: dict[str, Dataset], args: Namespace) -> di
         for name in set().union(*plan.values())
     }
 
-    pairs, sources, mismatches = {}, {}, {}
+    found: dict[str, dict] = {"pairs": {}, "sources": {}, "mismatch": {}, "left_out": {}}
+    tests = {}
     for source, targets in plan.items():
         parts = [*f_test.values(), *(f_target[name] for name in targets)]
         scores = adapt(model, domains[source], torch.cat(parts), args).split(list(map(len, parts)))
         for name, part in zip(f_test, scores[: len(f_test)], strict=True):
-            if name == source:
-                sources[source] = accuracy(part, domains[name].test.labels)
-            else:
-                pairs[f"{source}->{name}"] = accuracy(part, domains[name].test.labels)
+            pair, test = f"{source}->{name}", domains[name].test
+            rows = splits.unseen(test, domains[source].train, seen)
+            if len(rows) < len(test):
+                found["left_out"][pair] = len(test) - len(rows)
+            if len(rows) > 0 and name == source:
+                found["sources"][source] = accuracy(part.cpu()[rows], test.labels[rows])
+            elif len(rows) > 0:
+                found["pairs"][pair] = accuracy(part.cpu()[rows], test.labels[rows])
+                tests[name] = basis(test.labels[rows])
         for name, part in zip(targets, scores[len(f_test) :], strict=True):
-            mismatches[f"{source}->{name}"] = mismatch(part, domains[source].train.labels)
+            found["mismatch"][f"{source}->{name}"] = mismatch(part, domains[source].train.labels)
 
-    result = {"domains": list(domains), "pairs": pairs, "sources": sources, "mismatch": mismatches}
-    if not pairs:
+    result = {"domains": list(domains), **found}
+    if not tests:
         return result
-    tests = {name: basis(domains[name].test.labels) for name in f_test if name in f_target}
-    return result | {"average": round(sum(pairs.values()) / len(pairs), 2), "tests": tests}
+    return result | {"average": round(statistics.mean(found["pairs"].values()), 2), "tests": tests}
 
 
 def mismatch(scores: Tensor, y_source: Tensor) -> float:
@@ -210,9 +241,9 @@ def predictor(
 
 
 def predict(
-    path: Path, model: Encoder, dataset: Dataset, own_head: bool, args: Namespace
+    model: Encoder, dataset: Dataset, seen: Tensor | None, own_head: bool, args: Namespace
 ) -> dict[str, list]:
-    """Label the samples of --predict, and write a CSV file with a line for each."""
+    """Label the samples of --predict, and write a line for each into the CSV file --out."""
     if dataset.train.y is None:
         raise Mistake("--predict needs labels to learn from: give a --dataset that has some")
     place = Path(args.predict).expanduser()
@@ -222,19 +253,23 @@ def predict(
 
     # A classifier can memorise the labels that it was fitted on, also the wrong ones. The linear
     # probe does so only if it has few samples for each feature.
-    rows = probe_io.rows_in(dataset.train, new.train)
-    seen = rows >= 0
-    count, n = int(seen.sum()), len(dataset.train)
-    if count and (own_head or args.domains or n < 5):
+    train, rows = probe_io.distinct(dataset.train, new.train)
+    fitted = rows >= 0
+    count = int(fitted.sum())
+    if count and (own_head or args.domains or len(train) < 5):
         warn(f"the classifier was fitted on {count:,} of these samples, and may repeat errors")
-    elif count and n < 5 * count_features(model, dataset.train):
+    elif count and len(train) < 5 * count_features(model, train):
         say(f"{count:,} are training samples: each is labelled by a probe fitted without it")
-        f, r = embed(model, dataset.train), len(dataset.classes)
-        scores = classifiers.cross_validated(f, dataset.train.labels.to(f.device), r, live)
-        confidence[seen], labels[seen] = scores.softmax(dim=1).cpu()[rows[seen]].max(dim=1)
+        f, r = embed(model, train), len(dataset.classes)
+        scores = classifiers.cross_validated(f, train.labels.to(f.device), r, live)
+        confidence[fitted], labels[fitted] = scores.softmax(dim=1).cpu()[rows[fitted]].max(dim=1)
     live("")
     names = [dataset.classes[label] for label in labels.tolist()]
-    return probe_io.write_predictions(path, new.train, names, confidence.clamp(0, 1), given)
+    columns = probe_io.write_predictions(args.out, new.train, names, confidence.clamp(0, 1), given)
+    if any(given) and not dataset.leak:
+        unseen = splits.unseen(new.train, dataset.train, seen)
+        probe_io.report_agreement(names, given, unseen)
+    return columns
 
 
 # ---- Not in the paper: opening a run, and the command line
@@ -255,7 +290,7 @@ def restore(checkpoint: dict[str, Any]) -> Encoder:
         )
     except ValueError as error:
         raise Mistake(f"model.py cannot build this run's network: {error}; {remedy}") from error
-    checkpoints.load_weights(model, checkpoint["model"], remedy)
+    checkpoints.load_weights(model, checkpoint, remedy)
     return model.eval()
 
 
@@ -274,12 +309,13 @@ def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
     if args.domains or not is_own(dataset, checkpoint, args):
         if args.noise:
             say("this is not the run's data, so its labels get no noise")
+        checkpoints.warn_if_no_record(checkpoint)
         return dataset, False
     if args.noise:  # add the run's noise again, so that the probes see no clean label either
         dataset, rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
         which = "noisy labels" if args.limit == checkpoint["args"]["limit"] else "noise, drawn anew"
         say(f"fitting on this run's {which}: it changed {rate:.1%} of the training labels")
-    probe_io.check_unchanged(dataset, checkpoint, args)
+    dataset = replace(dataset, leak=probe_io.leak_in(dataset, checkpoint, args))
     own_head = args.loss in BASELINES and dataset.classes == checkpoint["classes"]
     if own_head:
         say("the accuracy called linear is that of the run's own classifier")
@@ -291,9 +327,9 @@ def load_domains(checkpoint: dict[str, Any], args: Namespace) -> dict[str, Datas
     domains = data.load_domains(args, checkpoint["ranges"])
     if args.loss in BASELINES:
         probe_io.check_source(checkpoint, domains, args.source)
-    seen = domains[args.source] if args.loss in BASELINES else union(list(domains.values()))
-    probe_io.check_unchanged(seen, checkpoint, args)
-    return domains
+    trained = domains[args.source] if args.loss in BASELINES else union(list(domains.values()))
+    leak = "" if trained.leak else probe_io.leak_in(trained, checkpoint, args)
+    return {name: replace(domain, leak=domain.leak or leak) for name, domain in domains.items()}
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
@@ -306,7 +342,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     checkpoint = checkpoints.read(Path(given.checkpoint).expanduser())
     model = restore(checkpoint)
     args = probe_io.combine(checkpoint, given)
-    edited = checkpoints.warn_if_edited(model, checkpoint)
+    seen = checkpoint.get("seen")
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
 
     # ---- The data: an adaptation run's domains, or one data set
@@ -323,20 +359,21 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
 
     # ---- Predict or evaluate, and export
     result: dict[str, Any] = {}
-    features: list[Tensor] = []
+    features = None
     if given.predict:
         labelled = probe_io.source_of(domains, args.source) if domains else dataset
-        result = predict(Path(given.out).expanduser(), model, labelled, own_head, args)
+        args.out = Path(given.out).expanduser()
+        result = predict(model, labelled, seen, own_head, args)
     elif domains:
-        result = transfer(model, domains, args)
+        result = transfer(model, domains, seen, args)
     elif dataset.testable:
-        f, f_test = embed(model, dataset.train), embed(model, dataset.test)
-        result, features = score(model, dataset, f, f_test, own_head), [f, f_test]
+        features = embed(model, dataset.train), embed(model, dataset.test)
+        result = score(model, dataset, features, seen, own_head)
     if not given.predict and (result or not given.export):
-        display.report(result, note=edited and f"{edited} was edited after training")
+        display.report(result)
 
     if given.export:
-        f, f_test = features or [embed(model, dataset.train), embed(model, dataset.test)]
+        f, f_test = features or (embed(model, dataset.train), embed(model, dataset.test))
         if dataset.unlabelled:
             f = torch.cat([f, embed(model, dataset.unlabelled)])
         probe_io.export(Path(given.export).expanduser(), dataset, f, f_test)

@@ -179,20 +179,21 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 schedule.step()
                 run.record(loss, terms)
 
-            watched = probe.watch(model, dataset, epoch, args.eval_every)
+            watched = probe.watch(model, dataset, run)
             # Table 11 averages the accuracy of the last five epochs. Log four of them here. The
             # fifth is evaluated after the loop.
-            if is_main() and dataset.testable and args.epochs - 5 <= epoch < args.epochs - 1:
-                watched["linear"] = probe.evaluate(model, dataset, baseline)["linear"]
+            if is_main() and args.epochs - 5 <= epoch < args.epochs - 1:
+                scores = probe.evaluate(model, dataset, run.seen, own_head=baseline)
+                watched |= {"linear": scores["linear"]} if "linear" in scores else {}
             run.end_epoch(**watched)  # logs and saves
 
         # ---- Evaluation (B.5): fit classifiers on the noisy labels, and test them on clean ones
         if run.result or not is_main():  # it was finished before, or another process evaluates
             return run.result
         probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
-        scores = probe.evaluate(model, dataset, baseline)
+        scores = probe.evaluate(model, dataset, run.seen, own_head=baseline)
         last5 = [entry["linear"] for entry in [*run.log, scores] if "linear" in entry]
-        if last5:  # empty if the data has no test labels
+        if "linear" in scores:  # it is missing if the data has no test labels
             scores |= {"last5_mean": statistics.mean(last5), "last5_std": statistics.pstdev(last5)}
         return run.finish(scores | {"noise_rate": noise_rate})
 

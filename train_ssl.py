@@ -143,13 +143,13 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.update()
                 schedule.step()
                 run.record(loss, terms)
-            run.end_epoch(**probe.watch(model, dataset, epoch, args.eval_every))  # logs and saves
+            run.end_epoch(**probe.watch(model, dataset, run))  # logs and saves
 
         # ---- Evaluation (B.3, B.6): fit classifiers on the frozen network, and test them
         if run.result or not is_main():  # it was finished before, or another process evaluates
             return run.result
         probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
-        return run.finish(probe.evaluate(model, dataset))
+        return run.finish(probe.evaluate(model, dataset, run.seen))
 
 
 if __name__ == "__main__":

@@ -188,7 +188,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         if run.result or not is_main():  # it was finished before, or another process evaluates
             return run.result
         probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
-        return run.finish(probe.transfer(model, domains, args))
+        return run.finish(probe.transfer(model, domains, run.seen, args))
 
 
 if __name__ == "__main__":

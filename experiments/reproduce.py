@@ -33,9 +33,8 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from experiments.tables import NAMES, Table, table  # noqa: E402
-from plumbing import VERSION, flags  # noqa: E402
+from plumbing import flags, resuming  # noqa: E402
 from plumbing.errors import Mistake, launch, warn  # noqa: E402
-from plumbing.files import read_source  # noqa: E402
 
 FILTERS = {"dataset": str, "tau": float, "mu": float, "noise": float}
 MEASURES = {  # a key of result.json, and its name in a column's heading
@@ -135,10 +134,9 @@ def results(runs: Path, names: set[str]) -> dict[str, dict[str, Any]]:
 
 def is_stale(result: dict[str, Any]) -> bool:
     """Whether the code has been edited since this run. For another version, we cannot tell."""
-    code = result.get("code", {})
-    files = [ROOT / name for name in code if (ROOT / name).is_file()]
-    edited = any(code[file.name] != flags.digest(read_source(file)) for file in files)
-    return code.get("specl") == VERSION and edited
+    then = result.get("code", {"specl": "0.1.0"})
+    script = next((name for name in then if name.startswith("train_")), "train_ssl.py")
+    return bool(resuming.edited(then, resuming.code(ROOT / script)))
 
 
 def spread(scores: list[float | None]) -> str:

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from plumbing.dataset import MAX_BYTES, Dataset, Listing, check_size, sample
-from plumbing.errors import Mistake, some, warn
+from plumbing.dataset import MAX_BYTES, Dataset, Listing, Split, assemble, check_size, sample
+from plumbing.errors import Mistake, one_line, say, some, warn
 from plumbing.images import square
 from plumbing.splits import number_classes
 
@@ -143,18 +143,25 @@ def build(
     train, test, classes = number_classes(source, listings["train"], listings.get("test"), blank)
     train = sample(train, limit)
     x_train = arrays["x_train"]
-    parts = (x_train, train.ids), (arrays["x_test"] if "test" in listings else x_train, test.ids)
+    parts = (x_train, train), (arrays["x_test"] if "test" in listings else x_train, test)
 
     if x_train.ndim > 2:
         check_size(source, len(train) + len(test), (3, size, size))
-        first, second = (resized(x, rows, size) for x, rows in parts)
-        return train.dataset(first, test.filled(second), classes=classes)
+        first, second = (resized(x, listing, size) for x, listing in parts)
+        return assemble(first, second, classes)
+
+    counters, leak = row_numbers(x_train), ""
     if ranges is None:
         ranges = torch.from_numpy(measure(source, x_train[train.ids]))
+        ranges[1, counters] = ranges[0, counters]  # so that these columns count as constant
+        if counters:
+            say(one_line(f"{source}: ignoring the row numbers in column {some(counters)}"))
     if ranges.shape[1] != x_train.shape[1]:
         raise Mistake(f"{source} has {x_train.shape[1]} columns, but {ranges.shape[1]} are needed")
-    first, second = (scaled(x, rows, ranges.numpy()) for x, rows in parts)
-    return train.dataset(first, test.filled(second), classes=classes, ranges=ranges)
+    if in_use := [j for j in counters if ranges[1, j] > ranges[0, j]]:
+        leak = f"the network reads column {some(in_use)}, whose row numbers can give labels away"
+    first, second = (part.filled(scaled(x, part.ids, ranges.numpy()), None) for x, part in parts)
+    return assemble(first, second, classes, ranges=ranges, leak=leak)
 
 
 def check_values(source: str, key: str, x: np.ndarray) -> None:
@@ -202,14 +209,16 @@ def blank_labels(source: str, labels: list[np.ndarray]) -> tuple[str, ...]:
     return ("",)
 
 
-def resized(x: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
-    images = np.empty((len(rows), 3, size, size), dtype=np.uint8)
-    for i, row in enumerate(rows):
+def resized(x: np.ndarray, listing: Listing, size: int) -> Split:
+    images = np.empty((len(listing), 3, size, size), dtype=np.uint8)
+    originals = np.empty(len(listing), dtype=np.int64)
+    for i, row in enumerate(listing.ids):
         pixels = x[row, ..., 0] if x.shape[3:] == (1,) else x[row]
         if x.dtype.kind in "bf":
             pixels = (pixels * np.float32(255)).round()
-        images[i] = square(Image.fromarray(pixels.astype(np.uint8)), size)
-    return images
+        image = square(Image.fromarray(pixels.astype(np.uint8)), size)
+        images[i], originals[i] = image.pixels, image.original
+    return listing.filled(images, originals)
 
 
 # ---- Scaling the columns of a table to 0 to 1
@@ -235,6 +244,23 @@ def measure(source: str, x: np.ndarray) -> np.ndarray:
         " Do values such as 999 mean 'missing'?"
     )
     return ranges
+
+
+def row_numbers(x: np.ndarray) -> list[int]:
+    """The columns that number the rows. In a table that was sorted by label, they tell the label.
+
+    Such a column has whole numbers, and none twice. So may a measurement, but only if its range
+    is wide. This also finds the numbers of rows that were shuffled, or of which some were dropped.
+    """
+    found, pairs = [], len(x) * (len(x) - 1) / 2
+    for j in range(x.shape[1]):
+        column = x[:, j].astype(np.float64)
+        if (column % 1 == 0).all() and len(np.unique(column)) == len(x):
+            repeats_by_chance = pairs / (np.ptp(column) + 1)
+            counts_up = len(x) >= 5 and (np.diff(column) == 1).all()
+            if repeats_by_chance > 10 or counts_up:
+                found.append(j)
+    return found if len(found) < x.shape[1] else []  # all of them: the values are ranks
 
 
 def without_rounding_errors(column: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """checkpoint.pt: writing it, reading it without unpickling, and putting weights into a network."""
 
-import inspect
 import io
 import re
 import zipfile
@@ -10,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plumbing import VERSION
+from plumbing import splits
+from plumbing.dataset import Dataset
 from plumbing.errors import Mistake, one_line, say, warn
-from plumbing.files import atomic, read_source
-from plumbing.flags import digest
+from plumbing.files import atomic
 
 FORMAT = 1
 KEYS = {"args", "model", "shape", "classes", "ranges", "checksum", "log"}
@@ -92,17 +91,35 @@ def plain_weights(content: Any) -> dict[str, Any]:
     return {}
 
 
-def or_misread(checkpoint: dict[str, Any]) -> str:
-    """A second cause to name when the data differs from an older release's run."""
+def lacks_record(checkpoint: dict[str, Any]) -> bool:
+    """Whether the run trained with labels, before specl recorded on which samples."""
+    args = checkpoint["args"]
+    has_labels = args["script"] in ("train_sup", "train_noisy") or args["loss"] == "ce"
+    return has_labels and len(checkpoint["log"]) > 0 and "seen" not in checkpoint
+
+
+def warn_if_no_record(checkpoint: dict[str, Any]) -> None:
+    if lacks_record(checkpoint):
+        version = checkpoint["code"]["specl"]
+        warn(f"specl {version} kept no record of this network's samples; test it only on new ones")
+
+
+def why_data_differs(checkpoint: dict[str, Any], dataset: Dataset) -> str:
+    """The likely cause if this data set lacks the run's checksum."""
+    if "seen" in checkpoint:  # a run of 0.4.0 or later
+        return "the data has changed since this run was begun"
     version = checkpoint["code"]["specl"]
-    return "" if version == VERSION else f", or specl {version} misread it"
+    if dataset.subfolders or (dataset.classes and not dataset.test):
+        return f"specl {version} put images of one subfolder into both the training and test split"
+    return f"the data has changed since this run was begun, or specl {version} misread it"
 
 
 # ---- Putting stored weights into a network
 
 
-def load_weights(model: nn.Module, weights: dict[str, Tensor], remedy: str) -> None:
-    """Load a run's own weights. If they do not fit, name the first layer that differs."""
+def load_weights(model: Any, saved: dict[str, Any], remedy: str) -> None:
+    """Load a run's own weights. Refuse a network that has been edited since."""
+    weights = saved["model"]
     then, now = shapes(weights), shapes(model.state_dict())
     for name in then | now:
         if then.get(name) != now.get(name):
@@ -111,33 +128,18 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], remedy: str) -> N
                 f" {then.get(name, 'absent')}, and is now {now.get(name, 'absent')}; {remedy}"
             )
     model.load_state_dict(weights)
+    if parts := model.edited_parts(saved):
+        raise Mistake(f"an edit has changed what this run's {parts[0]} computes; {remedy}")
 
 
 def shapes(weights: dict[str, Tensor]) -> dict[str, list[int]]:
     return {name: list(tensor.shape) for name, tensor in weights.items()}
 
 
-def warn_if_edited(model: nn.Module, checkpoint: dict[str, Any]) -> str:
-    """Warn if the file that defines the network has changed since the run. Return its name, or "".
-
-    Another version of specl has other files anyway, so its runs get no warning.
-    """
-    file, code = Path(inspect.getfile(model.forward)), checkpoint["code"]
-    if code.get("specl") != VERSION or file.name not in code:
-        return ""
-    if code[file.name] == digest(read_source(file)):
-        return ""
-    warn(
-        f"{file.name} has been edited since these weights were trained. If the edit changes what"
-        " the network computes, its features are wrong: undo the edit, or train again"
-    )
-    return file.name
-
-
-def initialise(model: Any, init: str, arch: str, classes: list[str] | None) -> None:
+def initialise(model: Any, init: str, arch: str, dataset: Dataset) -> Tensor | None:
     """Load the backbone from --init, and the head too if it fits.
 
-    Give classes if the head is a classifier. It is then loaded only if its classes are the same.
+    Returns the record of the samples whose labels those weights were trained on, if there is one.
     """
     path = Path(init).expanduser()
     saved = read(path, foreign=True)
@@ -145,17 +147,24 @@ def initialise(model: Any, init: str, arch: str, classes: list[str] | None) -> N
         weights, was = saved["model"], saved["args"]
         flags = " ".join(f"--{key} {was[key]}" for key in ("arch", "width", "depth", "recipe"))
         advice = f"that run had {flags}, and samples of shape {saved['shape']}"
-        if warn_if_edited(model, saved):
-            advice += ", before the edit"
     else:  # torchvision's ResNet-50, which is layer 1 of our backbone
         weights = {f"backbone.1.{key}": saved[key] for key in saved if not key.startswith("fc.")}
         advice = "give a run, or the weights of torchvision's ResNet-50 with --arch resnet50"
 
     if not load_if_they_fit(model.backbone, weights, "backbone."):
         raise Mistake(f"the weights of --init do not fit --arch {arch}: {advice}")
-    same_classes = classes is None or saved.get("classes") == classes
+    if "backbone" in model.edited_parts(saved):
+        remedy = "use the model.py that it was trained with"
+        raise Mistake(f"an edit has changed what the backbone of --init {path} computes; {remedy}")
+
+    same_classes = not model.classifies or saved.get("classes") == dataset.classes
     with_head = same_classes and load_if_they_fit(model.head, weights, "head.")
     say(one_line(f"starting from the {'backbone and head' if with_head else 'backbone'} of {path}"))
+    if "args" in saved and lacks_record(saved):
+        if dataset.subfolders and saved["classes"] == dataset.classes:
+            return splits.record(dataset.test, None)  # it split these subfolders in another way
+        warn_if_no_record(saved)
+    return saved.get("seen")
 
 
 def load_if_they_fit(part: nn.Module, weights: dict[str, Tensor], prefix: str) -> bool:

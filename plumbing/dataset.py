@@ -22,9 +22,15 @@ class Split:
     x: Tensor  # images as bytes, N x 3 x side x side; or a table scaled to 0 to 1, N x columns
     y: Tensor | None  # class numbers, if there are labels
     ids: np.ndarray  # each sample's file, or its row in the array that it came from
+    originals: np.ndarray | None = None  # of images: a hash of each, from before it was resized
 
     def __len__(self) -> int:
         return len(self.x)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Split":
+        y = None if self.y is None else self.y[rows]
+        originals = None if self.originals is None else self.originals[rows]
+        return Split(self.x[rows], y, self.ids[rows], originals)
 
     @property
     def labels(self) -> Tensor:
@@ -43,10 +49,12 @@ class Dataset:
     skipped: list[str] = field(default_factory=list)  # files that could not be decoded
     ranges: Tensor | None = None  # of a table: how its columns are scaled; see arrays.py
     unlabelled: Split | None = None  # training samples without a label, beside those with one
+    subfolders: int = 0  # how many whole subfolders we held out as the test split
+    leak: str = ""  # if a test accuracy would be too good to be true: the reason
 
     @property
     def has_test_labels(self) -> bool:
-        return self.test.y is not None and len(self.test) > 0
+        return self.test.y is not None and len(self.test) > 0 and not self.leak
 
     @property
     def testable(self) -> bool:
@@ -89,15 +97,17 @@ class Listing:
     def unlabelled(self) -> np.ndarray:
         return np.zeros(len(self), dtype=bool) if self.y is None else self.y == -1
 
-    def filled(self, x: np.ndarray) -> Split:
+    def filled(self, x: np.ndarray, originals: np.ndarray | None) -> Split:
         y = None if self.y is None else torch.from_numpy(self.y).long()
-        return Split(torch.from_numpy(x), y, self.ids)
+        return Split(torch.from_numpy(x), y, self.ids, originals)
 
-    def dataset(self, x: np.ndarray, test: Split, **fields: Any) -> Dataset:
-        """The data set whose training samples are x. sample() has put the unlabelled ones last."""
-        n = len(self) - self.unlabelled.sum()
-        rest = Listing(self.ids[n:]).filled(x[n:]) or None
-        return Dataset(self[:n].filled(x[:n]), test, unlabelled=rest, **fields)
+
+def assemble(train: Split, test: Split, classes: list[str], **fields: Any) -> Dataset:
+    """A data set, with the unlabelled training samples set apart. sample() has put them last."""
+    n = len(train) if train.y is None else int((train.y != -1).sum())
+    return Dataset(
+        train[:n], test, classes, unlabelled=replace(train[n:], y=None) or None, **fields
+    )
 
 
 def sample(listing: Listing, limit: int | None) -> Listing:
@@ -127,18 +137,23 @@ def join(splits: list[Split]) -> Split:
     labels = [split.y for split in splits if split.y is not None]
     y = torch.cat(labels) if len(labels) == len(splits) else None
     ids = np.concatenate([split.ids for split in splits])
-    return Split(torch.cat([split.x for split in splits]), y, ids)
+    hashes = [split.originals for split in splits if split.originals is not None]
+    originals = np.concatenate(hashes) if len(hashes) == len(splits) else None
+    return Split(torch.cat([split.x for split in splits]), y, ids, originals)
 
 
 def union(parts: list[Dataset]) -> Dataset:
     """Data sets with the same classes, one after another."""
+    unlabelled = [part.unlabelled for part in parts if part.unlabelled]
     return Dataset(
-        join([part.train for part in parts]),
-        join([part.test for part in parts]),
-        max((part.classes for part in parts), key=len),
-        [name for part in parts for name in part.skipped],
-        parts[0].ranges,
-        join(rest) if (rest := [part.unlabelled for part in parts if part.unlabelled]) else None,
+        train=join([part.train for part in parts]),
+        test=join([part.test for part in parts]),
+        classes=max((part.classes for part in parts), key=len),
+        skipped=[name for part in parts for name in part.skipped],
+        ranges=parts[0].ranges,
+        unlabelled=join(unlabelled) if unlabelled else None,
+        subfolders=sum(part.subfolders for part in parts),
+        leak=max(part.leak for part in parts),
     )
 
 

@@ -48,6 +48,8 @@ def data_path(name: str, known: Collection[str]) -> str:
 def report(dataset: Dataset, name: str, title: str = "") -> None:
     """Print a line on what the data set holds, and a warning for each thing that looks wrong."""
     say(one_line(title + describe(dataset)))
+    if dataset.leak:
+        warn(f"{name} gets no accuracy: {dataset.leak}")
     for doubt in *at_classes(dataset), *at_samples(dataset):
         warn(f"{name}: {doubt}")
 
@@ -75,7 +77,8 @@ def describe(dataset: Dataset) -> str:
         each = " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
         sizes = f"{classes[0]} to {classes[-1]}, with {each} each"
     rest = f"; {unlabelled:,} unlabelled" if unlabelled else ""
-    return f"{len(classes):,} classes: {sizes}{rest}"
+    held = f"; {dataset.subfolders:,} subfolders held out to test" if dataset.subfolders else ""
+    return f"{len(classes):,} classes: {sizes}{rest}{held}"
 
 
 def at_samples(dataset: Dataset) -> Iterator[str]:
@@ -88,10 +91,6 @@ def at_samples(dataset: Dataset) -> Iterator[str]:
             )
     elif doubt := blank_images(dataset):
         yield doubt
-        return  # blank images would pass for copies of one another
-    if copies := copies_in_test(dataset):
-        total = len(dataset.test)
-        yield f"{copies:,} of {total:,} test samples are also in training; remove the copies"
 
 
 def samples_by_split(dataset: Dataset) -> list[np.ndarray]:
@@ -125,23 +124,6 @@ def blank_images(dataset: Dataset) -> str:
     else:
         cause = "16-bit or float values that use little of their range? Stretch them to 0 to 255"
     return f"{len(shades):,} of {total:,} images are blank, or nearly. Are they {cause}"
-
-
-def copies_in_test(dataset: Dataset) -> int:
-    """How many test samples are also in training. Under 1%, or as few as by chance, counts as 0."""
-    test = dataset.test.x.numpy()
-    if len(test) == 0:
-        return 0
-    training = [split.x.numpy() for split in (dataset.train, dataset.unlabelled) if split]
-    seen = {hash(sample.tobytes()) for x in training for sample in x}
-    copies = sum(hash(sample.tobytes()) in seen for sample in test)
-
-    # Rows of a few discrete values recur by chance. Shuffling each column shows how often.
-    by_chance = 0
-    if test.ndim == 2:
-        shuffled = np.random.default_rng(0).permuted(test, axis=0)
-        by_chance = sum(hash(row.tobytes()) in seen for row in shuffled)
-    return copies if copies > 0.01 * len(test) + 2 * by_chance else 0
 
 
 def at_classes(dataset: Dataset) -> Iterator[str]:

@@ -62,11 +62,9 @@ def epoch_line(entry: dict[str, float], epochs: int, left: float) -> str:
 # ---- A result
 
 
-def report(result: dict[str, Any], note: str = "") -> None:
-    """Print a result, and warn if its adaptation has failed. note is put beside each accuracy."""
-    for line in summary(result).split("\n"):
-        has_accuracy = line.startswith(("test accuracy", "linear over", "average"))
-        say(f"{line}  [{note}]" if note and has_accuracy else line)
+def report(result: dict[str, Any]) -> None:
+    """Print a result, and warn if its adaptation has failed."""
+    say(summary(result))
     for pair, mismatch in result.get("mismatch", {}).items():
         if mismatch > LARGE_MISMATCH:
             mismatch = round(mismatch, 2)
@@ -81,8 +79,10 @@ def report(result: dict[str, Any], note: str = "") -> None:
 def summary(result: dict[str, Any]) -> str:
     if "pairs" in result:
         return transfer_summary(result)
+    if "linear" not in result and result.get("left_out"):
+        return f"no accuracy: all {result['left_out']:,} test samples were trained on, with labels"
     if "linear" not in result:
-        return "no accuracy without training and test labels; see probe.py --export and --predict"
+        return "there is no test accuracy; probe.py --export and --predict work without one"
     scores = [f"{name} {result[key]:.2f}%" for key, name in ACCURACIES.items() if key in result]
     text = "test accuracy: " + ", ".join(scores) + among(result)
     if "last5_mean" in result:
@@ -99,7 +99,9 @@ def among(result: dict[str, Any], name: str = "") -> str:
     """
     share = result.get("largest_class", 0)
     skew = f", {share:.1f}% of them in the largest class" if share > 50 else ""
-    return f" ({name}{result['test_size']:,} test samples{skew})" if "test_size" in result else ""
+    count = result.get("left_out")
+    rest = f"; {count:,} more were trained on, and are left out" if count else ""
+    return f" ({name}{result['test_size']:,} test samples{skew}{rest})"
 
 
 def transfer_summary(result: dict[str, Any]) -> str:
@@ -112,7 +114,9 @@ def transfer_summary(result: dict[str, Any]) -> str:
     names, cells = result.get("domains", []), accuracies(result)
     unscored = [one_line(b) for b in names if not any(f"{a}->{b}" in cells for a in names)]
     if unscored and "sources" in result:
-        lines.append(f"no test labels, so no accuracy, on {', '.join(unscored)}")
+        lines.append(f"nothing to test on, so no accuracy, on {', '.join(unscored)}")
+    for pair, count in result.get("left_out", {}).items():
+        lines.append(f"{one_line(pair)}: {count:,} test samples were trained on, and are left out")
     return "\n".join(lines) or summary({})
 
 

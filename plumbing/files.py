@@ -51,8 +51,3 @@ def locked(path: Path) -> Iterator[None]:
         raise Mistake(f"cannot write or lock in {path.parent} ({error}); {remedy}") from error
     with lock:
         yield
-
-
-def read_source(path: Path) -> str:
-    """A Python file's text, the same whichever line endings it has."""
-    return path.read_text(encoding="utf-8", errors="replace")

@@ -10,7 +10,7 @@ import numpy as np
 
 from plumbing.dataset import Listing
 from plumbing.errors import Mistake, some, warn
-from plumbing.splits import number_classes
+from plumbing.splits import groups, number_classes, whole_groups
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 SUFFIXES |= {".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".tga", ".pcx", ".qoi"}
@@ -82,8 +82,10 @@ def unwrap(names: list[str], folder: str = "") -> str:
     return posixpath.join(folder, *common, "") if 2 * sum(deeper) > len(deeper) else folder
 
 
-def layout(root: Path) -> tuple[Listing, Listing, list[str]]:
-    """The training files, test files and classes of a user's folder. docs/data.md has the rules."""
+def layout(root: Path) -> tuple[Listing, Listing, list[str], int]:
+    """A user's folder: the training files, the test files, the classes, and the number of
+    subfolders that we held out. docs/data.md has the rules.
+    """
     files = pictures(root)
     top = unwrap(files)  # this and the other folders below are relative to root
     train_folder, test_folders = split_folders(root, top)
@@ -103,7 +105,7 @@ def layout(root: Path) -> tuple[Listing, Listing, list[str]]:
     if test_folders and not usable and len(classes) > 1:
         warn(
             f"{root / test_folders[0]} has no class folders,"
-            f" so we hold out a tenth of {root / train_folder}"
+            f" so we hold out a part of {root / train_folder}"
         )
 
     # Of the remaining files, those under unlabelled/ join the training. The others get a warning.
@@ -121,7 +123,37 @@ def layout(root: Path) -> tuple[Listing, Listing, list[str]]:
 
     y = None if train.y is None else np.array([*train.y, *[""] * len(unlabelled)])
     train = Listing(np.array([*train.ids, *unlabelled]), y)
-    return number_classes(str(root), train, usable.get(test_folder))
+    if usable or len(classes) < 2:
+        return *number_classes(str(root), train, usable.get(test_folder)), 0
+    return hold_out(root, inner, train)
+
+
+def hold_out(root: Path, inner: str, files: Listing) -> tuple[Listing, Listing, list[str], int]:
+    """layout's result for class folders without a test folder. They lie in root/inner."""
+    assert files.y is not None
+    group_of = groups([name.removeprefix(inner) for name in files.ids.tolist()], files.y.tolist())
+    if not any(group_of):
+        return *number_classes(str(root), files, None), 0
+
+    lower = np.char.lower(group_of)
+    if tests := [word for word in TEST if word in lower]:  # as in cat/train/ and cat/test/
+        if unused := some(tests[1:]):
+            warn(f"{root}: each class's {unused} is not used; we test on its {tests[0]}")
+        return *number_classes(str(root), files[~np.isin(lower, TEST)], files[lower == tests[0]]), 0
+
+    files, _, classes = number_classes(str(root), files, files[:0])
+    assert files.y is not None
+    held, is_nested = whole_groups(files, group_of), lower != ""
+    if unsplit := sorted(set(files.y[is_nested]) - set(files.y[held])):
+        warn(
+            f"{root}: there will be no accuracy, and all images are trained on. Every subfolder of"
+            f" {some([classes[number] for number in unsplit])} holds over a third of its class, so"
+            " none can be held out. To get an accuracy, make train/ and test/ yourself. Or, if the"
+            " subfolders are kinds and not subjects, move their images up into the class's folder"
+        )
+        return files, files[:0], classes, 0
+    held_out = {(files.y[i], group_of[i]) for i in np.flatnonzero(held & is_nested)}
+    return files[~held], files[held], classes, len(held_out)
 
 
 def split_folders(root: Path, top: str) -> tuple[str, list[str]]:

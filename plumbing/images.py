@@ -8,18 +8,19 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from torch.utils.data import DataLoader
 
-from plumbing.dataset import Dataset, Listing, check_size, sample
+from plumbing.dataset import Dataset, Listing, assemble, check_size, sample
 from plumbing.display import live
 from plumbing.errors import Mistake, some, warn
 from plumbing.files import atomic, locked
 from plumbing.flags import digest
-from plumbing.splits import number_classes
+from plumbing.splits import hash_of, number_classes
 
 # Not all of Pillow's formats: for some it would start another program.
 KINDS = "JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000", "QOI", "PCX", "TGA"
@@ -28,19 +29,26 @@ UNSUPPORTED = {".heic": "HEIC", ".heif": "HEIF", ".jxl": "JPEG XL"}
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's history can be long
 
 
-def square(image: Image.Image, size: int) -> np.ndarray:
-    """The whole image, resized, as 3 x size x size bytes."""
-    image = image.resize((size, size), Image.Resampling.BILINEAR).convert("RGB")
-    return np.asarray(image).transpose(2, 0, 1)
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # 3 x size x size bytes
+    original: int  # a hash of the image, which does not depend on the size
 
 
-def decode(path: str, size: int) -> np.ndarray:
+def square(image: Image.Image, size: int) -> Decoded:
+    """The whole image, resized."""
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    resized = image.resize((size, size), Image.Resampling.BILINEAR)
+    return Decoded(np.asarray(resized).transpose(2, 0, 1), hash_of(image.tobytes()))
+
+
+def decode(path: str, size: int) -> Decoded:
     """The picture that a viewer shows: upright, in RGB, over white."""
     image: Image.Image
     # Given a path, Pillow maps the file into memory, which scrambles a TIFF that is stored turned.
     with open(path, "rb") as file, Image.open(file, formats=FORMATS) as image:
         image.draft(None, (8 * size, 8 * size))  # a large JPEG is decoded at a fraction of its size
         image.load()
+        is_jpeg = image.format in ("JPEG", "MPO")
         with contextlib.suppress(Exception):  # this can fail on odd tags, after turning the image
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
@@ -57,12 +65,16 @@ def decode(path: str, size: int) -> np.ndarray:
             layer = image.convert("RGBA")
             image = Image.new("RGB", layer.size, "white")
             image.paste(layer, mask=layer)
-        return square(image if image.mode == "RGB" else image.convert("RGB"), size)
+        decoded = square(image, size)
+        if is_jpeg:  # its decoded pixels depend on the size, so hash the file
+            file.seek(0)
+            return decoded._replace(original=hash_of(file.read()))
+        return decoded
 
 
-def decode_each(paths: list[str], size: int) -> list[np.ndarray | str]:
+def decode_each(paths: list[str], size: int) -> list[Decoded | str]:
     """For each file its pixels, or the reason why there are none."""
-    results: list[np.ndarray | str] = []
+    results: list[Decoded | str] = []
     for path in paths:
         try:
             with warnings.catch_warnings(action="ignore"):  # Pillow's, on odd metadata
@@ -100,17 +112,19 @@ def decode_all(paths: list[str], size: int) -> dict[str, np.ndarray]:
         num_workers=count_workers(len(paths)),
     )
     x = np.empty((len(paths), 3, size, size), dtype=np.uint8)
+    originals = np.empty(len(paths), dtype=np.int64)
     bad: dict[int, str] = {}
     for i, result in enumerate(result for batch in loader for result in batch):
         if isinstance(result, str):
             bad[i] = result
         else:
-            x[i - len(bad)] = result
+            x[i - len(bad)], originals[i - len(bad)] = result.pixels, result.original
         if i % 64 == 0:
             live(f"decoded {i:,} of {len(paths):,} images")
     live("")
     return {
         "x": x[: len(paths) - len(bad)],
+        "originals": originals[: len(paths) - len(bad)],
         "bad": np.array(list(bad), dtype=np.int64),
         "reasons": np.array(list(bad.values()), dtype=str),
     }
@@ -118,7 +132,7 @@ def decode_all(paths: list[str], size: int) -> dict[str, np.ndarray]:
 
 def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
     """decode_all, from the cache if that is sound and was made from these very files."""
-    state = hashlib.sha256(b"3")  # count this up when decode() gives other pixels
+    state = hashlib.sha256(b"4")  # count this up when decode() gives other pixels
     for path in paths:
         state.update(ascii(path).encode())
         with contextlib.suppress(OSError):  # a missing file is named when it fails to decode
@@ -130,7 +144,7 @@ def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
         with contextlib.suppress(Exception), open(cache, "rb") as file, np.load(file) as old:
             again = (decode_each([paths[i]], size)[0] for i in old["bad"])
             if old["state"] == state.hexdigest() and all(isinstance(r, str) for r in again):
-                return {key: old[key] for key in ("x", "bad", "reasons")}
+                return {key: old[key] for key in old if key != "state"}
         return None
 
     if arrays := stored():
@@ -177,6 +191,7 @@ def read(
     if train.unlabelled.all():
         raise Mistake(f"{source}: no {'training ' if len(test) else ''}image could be decoded")
     x_train, x_test = np.split(arrays["x"], [len(train)])
+    train_hashes, test_hashes = np.split(arrays["originals"], [len(train)])
 
     lost = set() if listed.y is None or train.y is None else set(listed.y) - set(train.y) - {-1}
     if lost:
@@ -184,9 +199,11 @@ def read(
         warn(f"{source}: left out the classes of which no training image could be read: {empty}")
         decoded = test.ids
         train, test, classes = number_classes(source, named(train, classes), named(test, classes))
-        x_test = x_test[np.isin(decoded, test.ids)]
+        kept = np.isin(decoded, test.ids)
+        x_test, test_hashes = x_test[kept], test_hashes[kept]
     skipped = [names[i] for i in arrays["bad"]]
-    return train.dataset(x_train, test.filled(x_test), classes=classes, skipped=skipped)
+    splits = train.filled(x_train, train_hashes), test.filled(x_test, test_hashes)
+    return assemble(*splits, classes, skipped=skipped)
 
 
 def named(listing: Listing, classes: list[str]) -> Listing:

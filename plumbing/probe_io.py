@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plumbing import arrays, checkpoints, diagnosis, flags, folders, images
+from plumbing import arrays, checkpoints, diagnosis, flags, folders, images, splits
 from plumbing.dataset import Dataset, Listing, Split, check_size, checksum, join, union
-from plumbing.errors import Mistake, one_line, say, warn
+from plumbing.errors import Mistake, one_line, say, some, warn
 from plumbing.files import atomic
 
 BLOCK = 8192  # the number of samples whose features are in memory at once
@@ -118,12 +118,20 @@ def check_source(
         )
 
 
-def check_unchanged(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> None:
-    if args.limit == checkpoint["args"]["limit"] and checksum(dataset) != checkpoint["checksum"]:
-        warn(
-            f"the data has changed since this run{checkpoints.or_misread(checkpoint)}."
-            " The run may have trained on some of today's test samples"
-        )
+def leak_in(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> str:
+    """The reason, if the run's own data can give it no true accuracy; or else ""."""
+    if args.limit == checkpoint["args"]["limit"]:
+        differs = checksum(dataset) != checkpoint["checksum"]
+    else:  # the checksums cannot be compared, but old runs split subfolders in another way
+        differs = dataset.subfolders > 0 and "seen" not in checkpoint
+    if not differs or dataset.leak:
+        return dataset.leak
+    cause = checkpoints.why_data_differs(checkpoint, dataset)
+    if not checkpoints.lacks_record(checkpoint):
+        say(cause)
+        return ""
+    warn(f"there is no accuracy, since the run may have trained on today's test samples: {cause}")
+    return cause
 
 
 # ---- The samples of --predict
@@ -156,7 +164,20 @@ def read_new(
         dataset, given = read_files(path, args.image_size, classes, Path(args.data_dir))
     for doubt in diagnosis.at_samples(dataset):
         warn(f"{path}: {doubt}")
+    if ranges is None:  # equal rows of a table often have different labels
+        name_contradictions(dataset.train, given)
     return dataset, given
+
+
+def name_contradictions(new: Split, given: list[str]) -> None:
+    """Warn of each picture that lies in two classes."""
+    first: dict[int, int] = {}
+    pairs = []
+    for row, key in enumerate(splits.hashes(new.x.numpy()).tolist()):
+        if given[row] and given[other := first.setdefault(key, row)] != given[row]:
+            pairs.append(f"{new.ids[other]} = {new.ids[row]}")
+    if pairs:
+        warn(f"the same picture lies in two classes: {some(pairs)}")
 
 
 def read_arrays(
@@ -228,10 +249,22 @@ def in_blocks(new: Split, probabilities: Callable[[Split], Tensor]) -> tuple[Ten
     return confidence, labels
 
 
-def rows_in(train: Split, new: Split) -> Tensor:
-    """For each new sample, the row of train that has the same values, or -1."""
-    row_of = {hash(sample.tobytes()): row for row, sample in enumerate(train.x.numpy())}
-    return torch.tensor([row_of.get(hash(sample.tobytes()), -1) for sample in new.x.numpy()])
+def distinct(train: Split, new: Split) -> tuple[Split, Tensor]:
+    """The training samples without copies, and each new sample's row among them, or -1."""
+    keys = splits.hashes(train.x.numpy())
+    firsts = np.sort(np.unique(keys, return_index=True)[1])
+    row_of = {key: row for row, key in enumerate(keys[firsts].tolist())}
+    rows = [row_of.get(key, -1) for key in splits.hashes(new.x.numpy()).tolist()]
+    return train[firsts], torch.tensor(rows)
+
+
+def report_agreement(labels: list[str], given: list[str], unseen: np.ndarray) -> None:
+    """Say how often the prediction is the given label, on the rows that were not trained on."""
+    if agree := [labels[row] == given[row] for row in unseen if given[row]]:
+        say(
+            f"{100 * sum(agree) / len(agree):.2f}% agree with the given label, of the"
+            f" {len(agree):,} labelled samples that were not trained on"
+        )
 
 
 # ---- The files that probe.py writes
@@ -279,7 +312,7 @@ def export(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> Non
     if all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names):
         names = np.array([int(name) for name in names]) if names.itemsize <= 4 * 18 else names
     content, train = {}, dataset.train
-    if (rest := dataset.unlabelled) and len(f_train) > len(train):
+    if rest := dataset.unlabelled:
         numbers = names.dtype.kind == "i" and names.min() >= 0 and names.max() > 1
         names = np.array([*names, -1 if numbers else ""])  # what --dataset reads as no label
         train = join([train, Split(rest.x, torch.full((len(rest),), -1), rest.ids)])

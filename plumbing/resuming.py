@@ -1,21 +1,25 @@
 """What to do with the files that are in --out already: continue, delete or refuse."""
 
+import ast
 import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from plumbing import VERSION, checkpoints, flags
-from plumbing.errors import Mistake, warn
-from plumbing.files import read_source
+from plumbing import VERSION, checkpoints, flags, splits
+from plumbing.dataset import Dataset
+from plumbing.errors import Mistake
 
 FILES = ("result.json", "checkpoint.pt", "log.jsonl", "views.png", "neighbours.png")
+# The top-level files that a result depends on, beside its script.
+TRAINING = ("specl.py", "model.py", "augment.py", "data.py")
+EVALUATION = ("classifiers.py", "probe.py")
 AFRESH = "use another --out, or begin again by --overwrite"
 
 
 def load(state: dict[str, Any], saved: dict[str, Any]) -> None:
     """Load a checkpoint into the model, the optimiser, the schedule and the scaler."""
-    checkpoints.load_weights(state["model"], saved["model"], f"undo the edit, {AFRESH}")
+    checkpoints.load_weights(state["model"], saved, f"undo the edit, {AFRESH}")
     for name, part in state.items():
         if name != "model" and saved[name]:  # a scaler that was off has no state
             try:
@@ -24,16 +28,7 @@ def load(state: dict[str, Any], saved: dict[str, Any]) -> None:
                 raise Mistake(f"the {name} has been edited since this run; {AFRESH}") from error
 
 
-def warn_if_edited(out: Path, then: dict[str, str], now: dict[str, str]) -> str:
-    if then["specl"] != VERSION:  # all files differ then, so we cannot tell an edit
-        warn(f"{out} was begun with another version of specl; --overwrite trains again")
-        return ""
-    if edited := ", ".join(name for name in then if now.get(name) != then[name]):
-        warn(f"{out} was begun with another version of {edited}; --overwrite trains again")
-    return edited
-
-
-def check_same_run(args: Namespace, checksum: int, saved: dict[str, Any]) -> None:
+def check_same_run(args: Namespace, dataset: Dataset, checksum: int, saved: dict[str, Any]) -> None:
     """Refuse a checkpoint from another script, with other settings, or on other data."""
     out = args.out
     if saved["args"]["script"] != args.script:
@@ -56,8 +51,19 @@ def check_same_run(args: Namespace, checksum: int, saved: dict[str, Any]) -> Non
             " values. To start a new run, use another --out or add --overwrite"
         )
     if not same_data:
-        cause = checkpoints.or_misread(saved)
-        raise Mistake(f"the data has changed since {out} was begun{cause}; {AFRESH}")
+        cause = checkpoints.why_data_differs(saved, dataset)
+        raise Mistake(f"--out {out} cannot continue: {cause}; {AFRESH}")
+
+
+def check_no_leak(out: Path, dataset: Dataset) -> None:
+    """Refuse to repeat an old result that is too good to be true."""
+    if dataset.leak:
+        raise Mistake(f"the accuracy in {out} is false: {dataset.leak}; {AFRESH}")
+    if dataset.testable:
+        scored = splits.unseen(dataset.test, dataset.train, None)
+        if len(scored) < len(dataset.test):
+            remedy = f"probe.py --checkpoint {out} leaves them out"
+            raise Mistake(f"the accuracy in {out} counts copies of training samples; {remedy}")
 
 
 def same_name(old: Any, new: Any) -> bool:
@@ -108,9 +114,43 @@ def clear(out: Path) -> None:
         (out / name).unlink(missing_ok=True)
 
 
+# ---- Noticing that the code has been edited
+
+
 def code(script: Path) -> dict[str, str]:
     """specl's version, and a digest of the script and of each top-level file that it uses."""
-    names = "specl.py", "model.py", "augment.py", "data.py", "classifiers.py", "probe.py"
-    files = [script, *(Path(__file__).parents[1] / name for name in names)]
-    digests = {file.name: flags.digest(read_source(file)) for file in files if file.is_file()}
+    files = [script, *(Path(__file__).parents[1] / name for name in TRAINING + EVALUATION)]
+    digests = {
+        file.name: flags.digest(repr(essence(ast.parse(file.read_bytes()))))
+        for file in files
+        if file.is_file()
+    }
     return {"specl": VERSION} | digests
+
+
+def essence(node: Any) -> Any:
+    """A syntax tree without its docstrings and without parse_args. It has no comments anyway.
+
+    Empty fields are left out, since each version of Python adds some.
+    """
+    if isinstance(node, list):
+        return [essence(part) for part in node if not is_inessential(part)]
+    if isinstance(node, ast.AST):
+        fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
+        return type(node).__name__, [(name, essence(value)) for name, value in fields]
+    return node
+
+
+def is_inessential(node: Any) -> bool:
+    is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_docstring or (isinstance(node, ast.FunctionDef) and node.name == "parse_args")
+
+
+def edited(then: dict[str, str], now: dict[str, str]) -> list[str]:
+    """The files that differ between two records of the code. A renamed script is no edit.
+
+    All files differ between two releases, so another release's run counts as unedited.
+    """
+    if then["specl"] != now["specl"]:
+        return []
+    return [name for name in now if now[name] not in then.values()]

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
-from plumbing import VERSION, checkpoints, devices, diagnosis, display, flags, resuming
+from plumbing import VERSION, checkpoints, devices, diagnosis, display, flags, resuming, splits
 from plumbing.dataset import Dataset, Split, checksum, floats, random_part
 from plumbing.display import duration, live
 from plumbing.errors import Mistake, is_main, one_line, say, warn
@@ -52,7 +52,7 @@ class Run:
         self.lock = FileLock(self.out / ".lock", timeout=0)  # freed when the process ends
         self.log: list[dict[str, float]] = []  # an entry for each finished epoch
         self.result: dict[str, Any] = {}
-        self.edited = ""
+        self.seen: Tensor | None = None  # the samples whose labels the network was trained on
 
         self.steps = len(train) // args.batch_size  # in an epoch
         self.step = 0  # of this epoch
@@ -66,8 +66,9 @@ class Run:
         if flags.begun(args):
             self.resume()
         elif args.init:
-            classes = dataset.classes if self.model.classifies else None
-            checkpoints.initialise(self.model, args.init, args.arch, classes)
+            self.seen = checkpoints.initialise(self.model, args.init, args.arch, dataset)
+        if train.y is not None and args.epochs > 0:
+            self.seen = splits.record(train, self.seen)
 
     @property
     def epoch(self) -> int:
@@ -93,15 +94,27 @@ class Run:
 
     def resume(self) -> None:
         saved = checkpoints.read(self.out)
-        resuming.check_same_run(self.args, self.checksum, saved)
-        self.edited = resuming.warn_if_edited(self.out, saved["code"], self.code)
-        self.code, self.log = saved["code"], saved["log"]
+        resuming.check_same_run(self.args, self.dataset, self.checksum, saved)
+        edited = resuming.edited(saved["code"], self.code)
+        if names := ", ".join(name for name in edited if name not in resuming.EVALUATION):
+            raise Mistake(
+                f"you have edited {names} since the run in {self.out}. Undo the edit, or train"
+                " again: with --overwrite, or in another --out"
+            )
+        if saved["code"]["specl"] != VERSION:
+            warn(f"{self.out} was begun with another version of specl; --overwrite trains again")
+        self.log, self.seen = saved["log"], saved.get("seen")
+
         if self.epoch == self.args.epochs and (self.out / "result.json").exists():
-            self.result = resuming.read_result(self.out)
-            self.report()
-            say(f"this run was already finished; its files are in {self.out}")
-        else:
-            resuming.load(self.state, saved)
+            result = checkpoints.upgraded(resuming.read_result(self.out))
+            if "seen" not in saved:  # releases before 0.4.0 scored all test samples
+                resuming.check_no_leak(self.out, self.dataset)
+            if not resuming.edited(result["code"], self.code):  # or else we evaluate again
+                self.result = result
+                display.report(result)
+                say(f"this run was already finished; its files are in {self.out}")
+                return
+        resuming.load(self.state, saved)
 
     def begin(self) -> None:
         args, x = self.args, self.train.x
@@ -243,7 +256,8 @@ class Run:
         if is_main():
             content = {name: part.state_dict() for name, part in self.state.items()}
             content |= {key: getattr(self.dataset, key) for key in ("shape", "classes", "ranges")}
-            content |= {key: getattr(self, key) for key in ("log", "checksum", "code")}
+            content |= {key: getattr(self, key) for key in ("log", "checksum", "code", "seen")}
+            content["fingerprint"] = self.model.fingerprint(self.dataset.shape)
             content["args"] = flags.stored(self.args)
             checkpoints.write(self.out / "checkpoint.pt", content)
         self.saved = time.perf_counter()
@@ -276,10 +290,6 @@ class Run:
         }
         with atomic(self.out / "result.json") as file:
             file.write(json.dumps(self.result, indent=1).encode() + b"\n")
-        self.report()
+        display.report(self.result)
         say(f"checkpoint.pt, log.jsonl, result.json and the pictures are in {self.out}")
         return self.result
-
-    def report(self) -> None:
-        note = f"from before you edited {self.edited}; --overwrite trains again"
-        display.report(self.result, note if self.edited else "")

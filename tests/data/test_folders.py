@@ -224,7 +224,7 @@ def test_a_run_of_the_first_release_may_have_misread_its_data():
     save_folder("photos", {"unlabelled": 3})  # which also changes the batch size that fits
     assert "was begun; use" in run("train_ssl", *flags, "--out", "out").stderr
     saved = torch.load("out/checkpoint.pt")
-    del saved["code"]  # which 0.1.0 did not store
+    del saved["code"], saved["seen"]  # which 0.1.0 did not store
     torch.save(saved, "out/checkpoint.pt")
     assert "0.1.0 misread it" in run("train_ssl", *flags, "--out", "out").stderr
     assert "test accuracy" in run("probe", "--checkpoint", "out").stdout
@@ -362,7 +362,7 @@ def test_a_tiff_that_is_stored_turned_gives_the_upright_picture():
     upright = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 40), dtype="uint8"))
     upright.save("upright.png")
     upright.rotate(90, expand=True).save("sideways.tif", tiffinfo={274: 6})
-    assert (images.decode("sideways.tif", 16) == images.decode("upright.png", 16)).all()
+    assert (images.decode("sideways.tif", 16)[0] == images.decode("upright.png", 16)[0]).all()
 
 
 @pytest.mark.parametrize(

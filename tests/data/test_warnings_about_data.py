@@ -48,12 +48,6 @@ def test_clean_data_raises_no_alarm(x, y, warnings):
     assert warnings(x, y) == ""
 
 
-def test_test_samples_that_are_in_training_are_counted(warnings):
-    assert "30 of 200 test samples are also in training" in warnings(np.vstack([X[:1170], X[:30]]))
-    x = np.concatenate([textures(64)[0][:7], textures(33, seed=5)[0]])
-    assert "7 of 40 test samples are also" in warnings(path=save_images("a.npz", x_test=x))
-
-
 @pytest.mark.parametrize("cause", ["16-bit", "transparent"])
 def test_blank_images_are_counted_with_their_likely_cause(cause, warnings):
     save_folder("photos", {".": 6})

@@ -3,18 +3,18 @@
 import importlib
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
-from helpers import ENV, ROOT, SCRIPTS, interrupted_after, on_images, refusal, run, snapshot, train
+from helpers import ROOT, SCRIPTS, call, interrupted_after, on_images, refusal, run, snapshot, train
 
+import model
 import probe
 import train_ssl
-from plumbing import VERSION
+from plumbing import VERSION, resuming
 
 
 def words(script, *more):
@@ -74,15 +74,15 @@ def test_a_loss_a_view_and_a_backbone_are_added_at_the_top_level_and_the_edit_is
     program = f"""
 import train_ssl
 for more in [], {mine.split()}, ["--loss", "forgotten", "--overwrite"]:
-    print("accuracy", train_ssl.main({words("train_ssl")} + more)["linear"])
+    try:
+        print("accuracy", train_ssl.main({words("train_ssl")} + more)["linear"])
+    except Exception as error:
+        print(repr(error))
 """
-    done = subprocess.run([sys.executable, "-c", program], env=ENV, capture_output=True, text=True)
-    (warning,) = [line for line in done.stderr.splitlines() if "version of" in line]
-    assert "of train_ssl.py, model.py, augment.py; --overwrite" in warning
-    stale, fresh = [line for line in done.stdout.splitlines() if line.startswith("test accuracy")]
-    assert "before you edited" in stale and "--overwrite" in stale and "edited" not in fresh
-    assert done.stdout.count("\naccuracy") == 2 and "no effect" not in done.stderr
-    assert done.stderr.endswith("criterion has no branch for --loss forgotten\n")
+    said = call(sys.executable, "-c", program)
+    assert "edited train_ssl.py, model.py, augment.py since" in said and "--overwrite" in said
+    assert said.count("test accuracy") == said.count("\naccuracy") == 1
+    assert "criterion has no branch for --loss forgotten" in said
 
 
 def test_overwrite_begins_again_and_removes_only_our_files():
@@ -118,17 +118,68 @@ def change_checkpoint(change):
     torch.save(checkpoint, "out/checkpoint.pt")
 
 
-def test_an_edit_to_the_network_is_noticed_but_an_upgrade_is_not_taken_for_one():
-    train("train_ssl", *on_images("train_ssl"))
-    change_checkpoint(lambda saved: saved["code"].update({"model.py": "before"}))
-    probed = run("probe", "--checkpoint", "out")
-    assert "model.py" in probed.stderr and "model.py" in probed.stdout.splitlines()[-1]
-    init = [*on_images("train_ssl"), "--init", "out", "--epochs", 0, "--overwrite"]
-    assert "model.py" in run("train_ssl", *init).stderr
+SOURCE = """
+def parse_args():
+    add("--tau", 0.5)
 
-    change_checkpoint(lambda saved: saved["code"].update(specl="0.2.0"))
-    assert run("probe", "--checkpoint", "out").stderr == run("train_ssl", *init).stderr == ""
-    assert "edited" not in run("train_ssl", *words("train_ssl")).stdout
+def loss(z):
+    "The push."
+    for _ in range(2):
+        z = z + 1  # a comment
+    return z
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_edit"),
+    [
+        ("a comment", "another", False),
+        ('"The push."', "", False),
+        ('add("--tau", 0.5)', 'add("--tau", 0.5); add("--gamma", 2)', False),
+        ("\n", "\r\n", False),
+        ("z + 1", "(z+1)", False),
+        ("z + 1", "z + 1.0", True),
+        ("z + 1", "z - 1", True),
+        ("    return z", "        return z", True),
+    ],
+)
+def test_only_a_change_to_what_is_computed_is_an_edit(old, new, is_edit):
+    records = []
+    for source in SOURCE, SOURCE.replace(old, new):
+        Path("mine.py").write_bytes(source.encode())
+        records.append(resuming.code(Path("mine.py")))
+    assert resuming.edited(*records) == ["mine.py"] * is_edit
+
+
+@pytest.mark.parametrize("stop", [1, None], ids=["interrupted", "finished"])
+def test_an_edited_run_is_refused_until_the_edit_is_undone(stop):
+    source, script = (ROOT / "train_ssl.py").read_text("utf-8"), Path("mine.py").resolve()
+    script.write_text(source, "utf-8")
+    with interrupted_after(stop):
+        run(script.with_suffix(""), *words("train_ssl"))
+    before = snapshot("out")
+    script.write_text(source.replace("mu=args.mu)", "mu=1e-9)"), "utf-8")
+    line = refusal(script.with_suffix(""), *words("train_ssl"))
+    assert "mine.py" in line and "--overwrite" in line and snapshot("out") == before
+    script.write_text(source, "utf-8")
+    assert "test accuracy" in run(script.with_suffix(""), *words("train_ssl")).stdout
+
+
+def test_a_finished_run_is_evaluated_again_after_an_edit_to_the_classifiers():
+    result = train("train_ssl", *on_images("train_ssl"))
+    stale = result | {"knn": 1.0, "code": result["code"] | {"classifiers.py": "before"}}
+    Path("out/result.json").write_text(json.dumps(stale))
+    assert train("train_ssl", *on_images("train_ssl"))["knn"] == result["knn"] > 1
+
+
+def test_a_network_that_computes_something_else_is_refused_everywhere(monkeypatch):
+    train("train_ssl", *on_images("train_ssl"))
+    monkeypatch.setattr(torch.nn, "ReLU", lambda inplace=False: torch.nn.GELU())
+    assert "backbone computes" in refusal("probe", "--checkpoint", "out", "--export", "f.npz")
+    assert "--init" in refusal("train_sup", *on_images("train_sup"), "--init", "out")
+    with pytest.raises(ValueError, match="undo the edit"):
+        model.load("out")
+    assert not Path("f.npz").exists()
 
 
 def test_a_network_that_no_longer_fits_its_run_gets_one_line():

@@ -141,10 +141,10 @@ def test_probe_prints_the_figures_of_the_run(script, flags, monkeypatch):
 
 
 @pytest.mark.parametrize("script", ["train_sup", "train_uda"])
-def test_data_that_changed_since_the_run_gets_a_warning(script):
+def test_data_that_changed_since_the_run_is_named(script):
     train(script, *on_images(script))
     save_images("a.npz", seed=9)
-    assert "data has changed" in run("probe", "--checkpoint", "out").stderr
+    assert "data has changed" in run("probe", "--checkpoint", "out").stdout
 
 
 def test_the_other_adaptation_head_needs_no_new_training():

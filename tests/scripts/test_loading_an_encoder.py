@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, ROOT, on_images, run, save_folder, textures, train
+from helpers import QUICK, ROOT, interrupted_after, on_images, run, save_folder, textures, train
 from PIL import Image
 
 import model
@@ -69,6 +69,27 @@ def test_a_wrong_kind_of_input_is_told_what_is_expected():
         for item, words in ("a.png", "PIL"), (Image.new("I;16", (4, 4)), "8-bit"), (turned, "TIFF"):
             with pytest.raises(ValueError, match=words):
                 encoder([item])
+
+
+def test_an_unfinished_run_gets_a_warning_and_a_damaged_one_an_error():
+    with interrupted_after(1):
+        run("train_ssl", *on_images("train_ssl"), "--out", "out")
+    with pytest.warns(UserWarning, match="epoch 1 of 2"):
+        model.load("out")
+    content = Path("out/checkpoint.pt").read_bytes()
+    for damaged in content[:99_000] + bytes(256) + content[99_256:], content[:99_000]:
+        Path("out/checkpoint.pt").write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            model.load("out")
+
+
+@pytest.mark.parametrize("fine_tunes", [False, True])
+def test_a_frozen_encoder_stays_frozen_inside_a_network_that_trains(fine_tunes):
+    train("train_ssl", *on_images("train_ssl"), "--epochs", 0)
+    encoder, x = model.load("out").requires_grad_(fine_tunes), torch.rand(4, 3, 16, 16)
+    before = encoder(x)
+    torch.nn.Sequential(encoder, torch.nn.Linear(256, 2)).train()(x / 2)
+    assert torch.equal(encoder.eval()(x), before) != fine_tunes
 
 
 def test_the_docs_search_finds_pictures_of_the_same_kind():

@@ -13,8 +13,8 @@ from PIL import Image
 
 import classifiers
 import probe
-from plumbing import dataset, probe_io
-from plumbing.dataset import Split
+from plumbing import probe_io
+from plumbing.dataset import Split, check_size
 
 
 def predict(path, *flags, run_folder="out"):
@@ -165,6 +165,32 @@ def test_a_training_sample_is_labelled_by_a_probe_that_has_not_seen_its_label():
     assert "fitted on 120 of these" in predict("t.npz", run_folder="ce")[1]
 
 
+def test_copies_do_not_vouch_for_a_wrong_label_and_a_class_of_one_keeps_its_label():
+    y = np.arange(120) % 3
+    x = np.random.default_rng(0).normal(size=(120, 40)) + 6 * np.eye(3, 40)[y]
+    given, found = np.r_[(y[:12] + 1) % 3, y[12:-1], 3], []
+    for name, rows in ("once", np.arange(120)), ("twice", np.r_[:120, :12]):
+        np.savez(name, x_train=x[rows], y_train=given[rows], x_test=x[:3] + 0.1, y_test=y[:3])
+        train("train_ssl", "--dataset", f"{name}.npz", "--recipe", "fast", "--epochs", 0, out=name)
+        predicted = predict(f"{name}.npz", run_folder=name)[0]
+        assert predicted[119]["label"] == "3"
+        found.append(right(predicted[:12], y[:12]))
+    assert found[1] == pytest.approx(found[0], abs=10) and found[1] > 50
+
+
+def test_a_picture_in_two_classes_is_named():
+    folder = save_folder("photos", {"a": 10, "b": 10})
+    shutil.copy("photos/a/0-3.png", "photos/b/again.png")
+    train("train_ssl", "--dataset", folder, *QUICK, "--epochs", 0)
+    assert "a/0-3.png = b/again.png" in predict(folder)[1]
+
+
+def test_the_share_that_agrees_counts_only_samples_that_were_not_trained_on():
+    result = train("train_noisy", *on_images("train_noisy"), "--noise", 0.7)
+    said = run("probe", "--checkpoint", "out", "--predict", "a.npz", "--out", "p.csv").stdout
+    assert f"{result['linear']:.2f}% agree" in said and "of the 40 labelled" in said
+
+
 def test_cross_validation_scores_a_sample_without_its_own_label():
     f = torch.randn(20, 30, generator=torch.Generator().manual_seed(0))
     y = torch.arange(20) % 2
@@ -198,7 +224,7 @@ def test_a_fault_in_the_new_samples_is_named_as_theirs(monkeypatch):
     assert "x_test has nan" in error("gap.npz")
     Path("bad.png").write_text("no picture")
     assert "bad.png" in error("bad.png") and "training" not in error("bad.png")
-    monkeypatch.setattr(dataset, "MAX_BYTES", 100)
+    monkeypatch.setattr(probe_io, "check_size", lambda at, n, *rest: check_size(at, n << 30, *rest))
     for path in "a.npz", save_folder("new", {"a": 2}):
         assert "split it" in error(path) and "--limit" not in error(path)
     Path("a.npz").rename("b.npz")
