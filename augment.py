@@ -25,7 +25,13 @@ VIEWS = ["simsiam", "gaussian", "dacl", "dacl+", "binary"]
 def choose(args: Namespace) -> list[View]:
     """The view that --views names, in a list. For simsiam+dacl the list has two views."""
     views: dict[str, View] = {
-        "simsiam": partial(simsiam, flip=args.flip, scale=args.view_scale, blurred=args.blur),
+        "simsiam": partial(
+            simsiam,
+            flip=args.flip,
+            scale=args.view_scale,
+            blurred=args.blur,
+            recolour=args.recolour,
+        ),
         "gaussian": partial(gaussian, sigma=args.sigma),
         "dacl": partial(linear_mix, alpha=args.alpha),
         "dacl+": partial(any_mix, alpha=args.alpha, rho=args.rho),
@@ -38,34 +44,53 @@ def choose(args: Namespace) -> list[View]:
 
 # ---- The paper's views, from SimSiam (Chen and He, 2021). Images are N x 3 x side x side.
 
+JITTER = 0.8  # the probability that a view's colours are jittered
 
-def simsiam(images: Tensor, flip: bool = True, scale: float = 1.0, blurred: bool = True) -> Tensor:
+
+def simsiam(
+    images: Tensor,
+    flip: bool = True,
+    scale: float = 1.0,
+    blurred: bool = True,
+    recolour: bool = True,
+) -> Tensor:
     """Crop, flip, colour jitter, grey and blur, each with SimSiam's ranges and probability.
 
     scale is not in the paper. Below 1, it makes views smaller than images, and training faster.
+    Without recolour, the colours stay, and only the brightness and the contrast vary.
     """
     n, _, _, side = images.shape
-
-    def uniform(low: float, high: float) -> Tensor:
-        return low + (high - low) * torch.rand(n, 1, 1, 1, device=images.device)
-
-    def chance(p: float) -> Tensor:
-        return uniform(0, 1) < p
-
-    boxes, mirror = random_boxes(n, side, images.device), chance(0.5 if flip else 0)
+    boxes, mirror = random_boxes(n, side, images.device), chance(images, 0.5 if flip else 0)
     images = crop(images, boxes, mirror, out=max(round(scale * side), 2))
 
     # Every step runs on the whole batch. An image that should skip a step gets the parameter that
     # changes nothing, such as a brightness factor of 1.
-    jitter = chance(0.8)
-    images = brightness(images, 1 + jitter * uniform(-0.4, 0.4))
-    images = contrast(images, 1 + jitter * uniform(-0.4, 0.4))
-    images = saturation(images, 1 + jitter * uniform(-0.4, 0.4))
-    images = hue(images, jitter * uniform(-0.1, 0.1))
-    images = saturation(images, 1 - chance(0.2).float())  # a saturation of 0 is grey
+    jitter = chance(images, JITTER)
+    images = brightness(images, 1 + jitter * uniform(images, -0.4, 0.4))
+    images = contrast(images, 1 + jitter * uniform(images, -0.4, 0.4))
+    if recolour:
+        images = recoloured(images, jitter)
     if blurred:
-        images = blur(images, sigma=torch.where(chance(0.5), uniform(0.1, 2.0), 1e-3))
+        sigma = torch.where(chance(images, 0.5), uniform(images, 0.1, 2.0), 1e-3)
+        images = blur(images, sigma)
     return images
+
+
+def recoloured(images: Tensor, jitter: Tensor) -> Tensor:
+    """The images marked by jitter get a random saturation and hue. A fifth of all turn grey."""
+    images = saturation(images, 1 + jitter * uniform(images, -0.4, 0.4))
+    images = hue(images, jitter * uniform(images, -0.1, 0.1))
+    return saturation(images, 1 - chance(images, 0.2).float())  # a saturation of 0 is grey
+
+
+def uniform(images: Tensor, low: float, high: float) -> Tensor:
+    """A random number for each image, as N x 1 x 1 x 1."""
+    return low + (high - low) * torch.rand(len(images), 1, 1, 1, device=images.device)
+
+
+def chance(images: Tensor, p: float) -> Tensor:
+    """For each image, True with probability p."""
+    return uniform(images, 0, 1) < p
 
 
 def random_boxes(n: int, side: int, device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 """The recipes (Appendix B.2), label noise (B.5), the papers' data sets (B.1), and loading."""
 
+import math
 import os
 from argparse import Namespace
 from dataclasses import replace
@@ -7,10 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+import augment
+from classifiers import ridge
+from model import pooled
 from plumbing import arrays, checkpoints, diagnosis, domains, downloads, flags, folders, images
-from plumbing.dataset import Dataset, Listing, Split, join, union
+from plumbing.dataset import Dataset, Listing, Split, fit_batch_size, floats, join, union
+from plumbing.devices import gather
 from plumbing.errors import Mistake, one_line, say
 from plumbing.splits import number_classes
 
@@ -24,6 +30,7 @@ EVERY: dict[str, Any] = {
     "weight_decay": 5e-4,
     "views": "simsiam",
     "flip": True,
+    "recolour": True,
     "blur": True,
     "image_size": 32,
     # Not in the paper. They keep the first steps from collapsing the embeddings (erratum 10).
@@ -43,8 +50,18 @@ RECIPES: dict[str, dict[str, Any]] = {
     "large images": EVERY | dict(arch="resnet50", batch_size=1536, epochs=200, image_size=64),
     # Not in the paper: our demo, and a table of numbers.
     "demo": EVERY | dict(arch="small", batch_size=256, epochs=10),
-    "table": EVERY | dict(arch="mlp", batch_size=256, epochs=50, views="dacl"),
-    # Not in the paper: what --recipe fast changes in the rows above (docs/performance.md).
+    "table": EVERY
+    | dict(
+        optimizer="muon",
+        arch="mlp",
+        width=512,
+        depth=3,
+        views="binary",
+        rho=0.3,
+        batch_size=256,
+        epochs=10,
+    ),
+    # Not in the paper: what --recipe fast changes for images (docs/performance.md).
     "fast": dict(
         optimizer="muon",
         arch="pooled",
@@ -54,7 +71,6 @@ RECIPES: dict[str, dict[str, Any]] = {
         batch_size=256,
         epochs=12,
     ),
-    "fast table": dict(optimizer="muon", width=512, depth=3, views="binary", rho=0.3, epochs=10),
     # Not in the paper: what --recipe photos changes. Its views are as small as those of fast, but
     # they are cut from a sharper image.
     "photos": dict(
@@ -69,32 +85,98 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 RECIPE_CHOICES = {  # the values of --recipe, as --help explains them
     "paper": "is B.2, plus a warm-up and gradient clipping.",
-    "fast": "is ours, for tables and quick experiments on a laptop.",
+    "fast": "is ours, for quick experiments on a laptop.",
     "photos": "is ours too: a little slower, and more accurate on photographs.",
 }
 IN_HELP = {"the demo": RECIPES["demo"], "CIFAR": RECIPES["small images"]}  # --help shows these
 
 
 def recipe(*names: str, choice: str) -> dict[str, Any]:
-    """The defaults for these data sets at this --recipe. The first name chooses among RECIPES."""
-    if names[0] in DEMOS:
-        kind = "demo"
-    elif names[0] in LARGE:
-        kind = "large images"
-    elif arrays.is_table(names[0]):
-        kind = "table"
-    else:
-        kind = "small images"
+    """The defaults for these data sets at this --recipe. The first name chooses among RECIPES.
 
-    if choice == "fast":
-        changes = RECIPES["fast table" if kind == "table" else "fast"]
-    elif choice == "photos" and kind == "table":
-        raise Mistake(f"--recipe photos needs images, and {names[0]} is a table: use --recipe fast")
-    else:
-        changes = {} if choice == "paper" else RECIPES[choice]
-    # The paper mirrors all images. We do not mirror digits, since that changes their meaning.
-    flip = not any(name in DIGITS for name in names)
-    return RECIPES[kind] | changes | {"flip": flip}
+    A default of None depends on the samples. fit_settings fills it in once they are loaded.
+    """
+    if arrays.is_table(names[0]):
+        if choice == "photos":
+            raise Mistake(f"--recipe photos needs images, and {names[0]} is a table: leave it out")
+        return RECIPES["table"].copy()
+
+    kind = "demo" if names[0] in DEMOS else "large images" if names[0] in LARGE else "small images"
+    defaults = RECIPES[kind] | ({} if choice == "paper" else RECIPES[choice])
+    if any(name not in NAMES for name in names):  # the user's own images
+        defaults["flip"] = None
+        if len(names) == 1:  # adaptation always recolours, since that connects its domains
+            defaults["recolour"] = None
+        if choice != "paper":
+            defaults["epochs"] = None
+    if any(name in DIGITS for name in names):
+        defaults["flip"] = False  # the paper mirrors digits too, but that changes their meaning
+    return defaults
+
+
+# ---- Not in the paper: the defaults that depend on the samples
+
+FEWEST_STEPS = 300  # our recipes need about this many, however few the images are
+
+
+def fit_settings(args: Namespace, train: Split, labelled: Split) -> None:
+    """Fill in what the recipe left open. The views are tested on labelled, if it has labels."""
+    args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
+    if args.epochs is None:
+        enough = math.ceil(FEWEST_STEPS / (len(train) // args.batch_size))
+        args.epochs = max(RECIPES[args.recipe]["epochs"], enough)
+
+    changes = [name for name in ("recolour", "flip") if getattr(args, name) is None]
+    choice = dict.fromkeys(changes, True)
+    if changes and flags.begun(args):  # a run keeps its choice
+        choice = checkpoints.read(Path(args.out))["args"]
+    elif changes and labelled.y is not None and "flip" not in flags.idle(args):
+        choice = keeps_labels(labelled, changes, train.x.device)
+    for name in changes:
+        setattr(args, name, choice[name])
+
+
+def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> dict[str, bool]:
+    """The test of the views: for each change, whether the classes can still be told apart.
+
+    A view that erases the label, such as a mirrored arrow, makes wrong connections in the graph.
+    """
+    with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
+        torch.default_generator.manual_seed(0)
+        draws = torch.stack([errors_after(changes, labelled) for _ in range(3)])  # one is noisy
+    plain, *changed = gather(draws.mean(dim=0)[None].to(device))[0].tolist()  # all take rank 0's
+
+    # A change fails if it raises the errors by half, by five points, and by five images.
+    limit = plain + max(plain / 2, 5, 100 * 5 / len(labelled))
+    errors = dict(zip(changes, changed, strict=True))
+    keeps = {name: errors[name] < limit for name in changes}
+    diagnosis.report_views(plain, errors, keeps)
+    return keeps
+
+
+@torch.no_grad()
+def errors_after(changes: list[str], labelled: Split) -> Tensor:
+    """A quick classifier's errors in percent: on the images as they are, then after each change."""
+    rows = torch.randperm(len(labelled))[:2000]
+    y = labelled.labels[rows]
+    small = [F.interpolate(floats(labelled.x[part]), 20, mode="area") for part in rows.split(50)]
+    x = torch.cat(small)
+    versions = {
+        "recolour": augment.recoloured(x, augment.chance(x, augment.JITTER)),
+        "flip": torch.where(augment.chance(x, 0.5), x.flip(3), x),
+    }
+    network = pooled(width=64)  # untrained: random features are enough to show what is lost
+    errors = []
+    for version in x, *(versions[name] for name in changes):
+        f = network(version)
+        f = (f - f.mean(dim=0)) / (f.std(dim=0) + 1e-6)
+        wrong = 0
+        for fold in range(5):  # each fifth is classified by a fit on the other four
+            held = torch.arange(len(y)) % 5 == fold
+            scores = ridge(f[~held], y[~held], f[held], r=int(y.max()) + 1, eta=0.1)
+            wrong += int((scores.argmax(dim=1) != y[held]).sum())
+        errors.append(100 * wrong / len(y))
+    return torch.tensor(errors)
 
 
 # ---- Label noise (B.5)

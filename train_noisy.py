@@ -2,10 +2,10 @@
 
     python train_noisy.py --noise 0.6                                   # the demo
     python train_noisy.py --noise 0.6 --loss ce                         # a baseline
-    python train_noisy.py --dataset mine/ --noise 0 --recipe fast       # your own noisy labels
+    python train_noisy.py --dataset mine/ --recipe fast                 # your own noisy labels
     torchrun train_noisy.py --dataset cifar10 --noise 0.8 --tau 0.1     # for a GPU
 
-We make some training labels wrong. The network and the final classifier see only those labels.
+--noise makes some training labels wrong. The network and the classifiers see only those labels.
 
 The paper's settings (B.2) are the defaults on CIFAR and the digits: PreAct-ResNet-18, batches of
 512, and 200 epochs of SGD at a learning rate of 0.1, with cosine decay and a weight decay of 5e-4.
@@ -33,7 +33,7 @@ import data
 import probe
 from model import ARCHS, Encoder, Muon, cosine
 from plumbing import devices, diagnosis, flags
-from plumbing.dataset import batches, fit_batch_size
+from plumbing.dataset import batches
 from plumbing.devices import gather
 from plumbing.errors import Mistake, is_main, launch
 from plumbing.flags import FRACTION, NOT_NEGATIVE, POSITIVE
@@ -46,7 +46,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.add
     add("--tau", 0.5, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
     add("--mu", 10.0, "the weight of the push, which spreads all pairs apart (B.2)", type=POSITIVE)
-    add("--noise", 0.4, "the share of training labels that we make wrong", type=FRACTION)
+    add(
+        "--noise",
+        None,
+        "the share of training labels that we make wrong (default: 0.4, but 0 on your own data)",
+        type=FRACTION,
+    )
     add(
         "--noise-type",
         "symmetric",
@@ -70,6 +75,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         raise Mistake("--ssl-weight and --sup-weight are both 0, which leaves nothing to learn")
     args.dataset = data.locate(args.dataset)
     recipe = data.recipe(args.dataset, choice=args.recipe)
+    recipe["noise"] = 0.4 if args.dataset in data.NAMES else 0.0
     return flags.resolve("train_noisy", parser, args, recipe)
 
 
@@ -112,9 +118,9 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     # ---- Data, label noise and views (B.1, B.5, B.2)
     dataset = data.load(args.dataset, args)
     dataset, noise_rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
-    diagnosis.report_noise(dataset, args, noise_rate, is_users=args.dataset not in data.NAMES)
+    diagnosis.report_noise(dataset, args)
     train = data.labelled_samples(dataset).to(device)
-    args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
+    data.fit_settings(args, train, dataset.train)  # not in the paper: defaults for your own data
     (view,) = augment.choose(args)
 
     # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.

@@ -3,7 +3,7 @@
     python train_ssl.py                                     # the demo: minutes on a laptop
     torchrun train_ssl.py --dataset cifar10 --tau 0.5       # the paper's scale, for a GPU
     python train_ssl.py --dataset mine/ --recipe photos     # your photographs, on a laptop
-    python train_ssl.py --dataset table.npz --recipe fast   # a table; not in the paper
+    python train_ssl.py --dataset table.npz                 # a table; not in the paper
 
 The network learns to give two random views of one sample the same embedding. It sees no label.
 
@@ -30,7 +30,7 @@ import data
 import probe
 from model import ARCHS, Encoder, Muon, cosine
 from plumbing import devices, flags
-from plumbing.dataset import batches, fit_batch_size
+from plumbing.dataset import batches
 from plumbing.devices import gather
 from plumbing.errors import is_main, launch
 from plumbing.flags import NOT_NEGATIVE, POSITIVE
@@ -81,7 +81,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     # ---- Data and views (B.1, B.2)
     dataset = data.load(args.dataset, args)
     train = data.all_samples(dataset).to(device)  # no label is used in training
-    args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
+    data.fit_settings(args, train, dataset.train)  # not in the paper: defaults for your own data
     views = augment.choose(args)  # one kind of view, or two with --views simsiam+dacl
 
     # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.

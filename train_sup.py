@@ -28,7 +28,7 @@ import data
 import probe
 from model import ARCHS, Encoder, Muon, cosine
 from plumbing import devices, flags
-from plumbing.dataset import batches, fit_batch_size
+from plumbing.dataset import batches
 from plumbing.devices import gather
 from plumbing.errors import is_main, launch
 from plumbing.flags import NOT_NEGATIVE, POSITIVE
@@ -76,7 +76,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     # ---- Data and views (B.1, B.2)
     dataset = data.load(args.dataset, args)
     train = data.labelled_samples(dataset).to(device)
-    args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
+    data.fit_settings(args, train, dataset.train)  # not in the paper: defaults for your own data
     (view,) = augment.choose(args)
 
     # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.

@@ -19,7 +19,7 @@ KEYS = {"args", "model", "shape", "classes", "ranges", "checksum", "log"}
 KEYS |= {"optimizer", "schedule", "scaler"}
 # The flags that a run of an earlier release can lack, with the values that it trained with.
 LATER_FLAGS: dict[str, Any] = dict(recipe="paper", optimizer="sgd", init=None, overwrite=False)
-LATER_FLAGS |= dict(view_scale=1.0, blur=True, alpha=0.9, rho=0.1, sigma=0.1)
+LATER_FLAGS |= dict(view_scale=1.0, blur=True, recolour=True, alpha=0.9, rho=0.1, sigma=0.1)
 WRAPPERS = ("state_dict", "model_state_dict", "model")
 SAVE_WEIGHTS = "load the weights into their model, and call torch.save(model.state_dict(), 'w.pth')"
 

@@ -54,11 +54,18 @@ def report(dataset: Dataset, name: str, title: str = "") -> None:
         warn(f"{name}: {doubt}")
 
 
-def report_noise(dataset: Dataset, args: Namespace, rate: float, is_users: bool) -> None:
-    """Say what train_noisy.py has done to the labels, where that may come as a surprise."""
-    if is_users:  # these labels may be noisy already
-        if args.noise > 0:
-            warn(f"we change {rate:.0%} of your training labels; --noise 0 leaves them alone")
+def report_views(plain: float, errors: dict[str, float], keeps: dict[str, bool]) -> None:
+    """The outcome of the test of the views. errors and keeps are by the flags' names."""
+    words = {"recolour": "recoloured", "flip": "mirrored"}
+    found = ", ".join(f"{errors[name]:.0f}% {words[name]}" for name in errors)
+    off = " ".join(f"--no-{name}" for name in keeps if not keeps[name])
+    verdict = f"so we train with {off}" if off else "so the views stay as they are"
+    say(f"views tested on training labels: {plain:.0f}% errors unchanged, {found}; {verdict}")
+
+
+def report_noise(dataset: Dataset, args: Namespace) -> None:
+    """Say what may come as a surprise in train_noisy.py's labels."""
+    if args.noise == 0:  # then the labels are noisy already
         say("if your test labels have errors too, every accuracy below understates the truth")
     if args.noise_type == "pair" and args.noise > 0:  # folders sort by name, so 10 follows 1
         pairs = zip(dataset.classes, dataset.classes[1:] + dataset.classes[:1], strict=True)

@@ -1,5 +1,6 @@
 """What a person sees of a run: its lines of progress, its result, and two pictures of samples."""
 
+import contextlib
 import math
 import shutil
 import sys
@@ -11,7 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import torchvision
+from PIL import Image, PngImagePlugin
 from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
 
 from plumbing.dataset import floats
 from plumbing.errors import is_main, one_line, say, warn
@@ -24,6 +27,7 @@ ACCURACIES = {
     "class_mean": "class mean",
 }
 LARGE_MISMATCH = 0.25  # the adaptation runs that worked for us stayed below this
+SOFTWARE = "specl"  # written into each picture, to tell it from a file of the user's
 quiet_since = math.inf
 
 # ---- Progress
@@ -159,5 +163,15 @@ def draw_rows(path: Path, batches: list[Tensor]) -> None:
     size = batches[0].shape[-1] * max(96 // batches[0].shape[-1], 1)
     tiles = torch.stack([F.interpolate(floats(x), size) for x in batches], dim=1)
     groups = [torchvision.utils.make_grid(row, len(row), pad_value=1) for row in tiles]
+    grid = torchvision.utils.make_grid(groups, nrow=2, padding=12, pad_value=1).clamp(0, 1)
+    mark = PngImagePlugin.PngInfo()
+    mark.add_text("Software", SOFTWARE)
     with atomic(path) as file:
-        torchvision.utils.save_image(groups, file, "png", nrow=2, padding=12, pad_value=1)
+        to_pil_image(grid).save(file, "png", pnginfo=mark)
+
+
+def is_our_picture(path: Path) -> bool:
+    """Whether specl drew this file, and so may replace it."""
+    with contextlib.suppress(OSError), Image.open(path, formats=["PNG"]) as image:
+        return image.info.get("Software") == SOFTWARE
+    return False

@@ -21,7 +21,7 @@ from plumbing.errors import Mistake, warn
 # A run may be continued with other values for these flags. All other flags are its settings.
 FREE = ("data_dir", "device", "compile", "eval_every", "out", "overwrite", "batch_size_given")
 
-Recipe = dict[str, Any]  # a default for each flag
+Recipe = dict[str, Any]  # a default for each flag; None is filled in once the data is loaded
 
 
 class Parser(ArgumentParser):
@@ -146,7 +146,12 @@ def training(
     about = " ".join(f"{name} {sentence}" for name, sentence in recipes.items())
     add("--recipe", "paper", f"chooses the other flags' defaults. {about}", choices=list(recipes))
     add("--optimizer", None, "the paper uses sgd, and our recipes muon", choices=["sgd", "muon"])
-    add("--epochs", None, "passes over the data; 0 only evaluates", type=between(int, 0))
+    add(
+        "--epochs",
+        None,
+        "passes over the data; 0 only evaluates. Our recipes take more if you have few images",
+        type=between(int, 0),
+    )
     add("--batch-size", None, "samples in a step, over all processes", type=between(int, 2))
     add("--lr", None, "the learning rate, before its cosine decay", type=POSITIVE)
     add("--weight-decay", None, "SGD's weight decay", type=NOT_NEGATIVE)
@@ -157,7 +162,19 @@ def training(
     parser.group("views")
     add("--views", None, "how a sample becomes a positive pair", choices=views)
     add("--view-scale", None, "a view's side, divided by --image-size", type=between(float, 0.1, 1))
-    add("--flip", None, "mirror half of the views; off for digits", action=BooleanOptionalAction)
+    tested = "on your labelled images, a quick test decides"
+    add(
+        "--flip",
+        None,
+        f"mirror half of the views (default: on, but off for digits; {tested})",
+        action=BooleanOptionalAction,
+    )
+    add(
+        "--recolour",
+        None,
+        f"change the views' saturation and hue, and turn some grey (default: on; {tested})",
+        action=BooleanOptionalAction,
+    )
     add("--blur", None, "blur half of the views of images", action=BooleanOptionalAction)
     add("--alpha", None, "DACL: a mix keeps at least this share of the sample", type=FRACTION)
     add("--rho", None, "DACL: the share of values that the binary mix swaps", type=FRACTION)
@@ -251,7 +268,7 @@ def idle(args: Namespace) -> dict[str, str]:
         ("arch", "small preact18 resnet50", "width depth"),
         ("arch", "pooled halves", "depth"),
         ("optimizer", "muon", "weight_decay"),
-        ("views", "gaussian dacl dacl+ binary", "flip blur view_scale"),
+        ("views", "gaussian dacl dacl+ binary", "flip recolour blur view_scale"),
         ("views", "simsiam gaussian binary", "alpha"),
         ("views", "simsiam simsiam+dacl gaussian dacl", "rho"),
         ("views", "simsiam simsiam+dacl dacl dacl+ binary", "sigma"),

@@ -2,11 +2,12 @@
 
 import ast
 import json
+import shlex
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from plumbing import VERSION, checkpoints, flags, splits
+from plumbing import VERSION, checkpoints, display, flags, splits
 from plumbing.dataset import Dataset
 from plumbing.errors import Mistake
 
@@ -38,21 +39,38 @@ def check_same_run(args: Namespace, dataset: Dataset, checksum: int, saved: dict
 
     begun = flags.plain(args._defaults) | saved["args"]  # a flag that is new gets its default
     same_data = saved["checksum"] == checksum
-    changes = []
+    idle, changed = flags.idle(Namespace(**begun)), {}
     for key, new in flags.settings(args).items():
         old = begun.get(key)
         has_moved = key in ("dataset", flags.data_key(args.script)) and same_name(old, new)
-        has_shrunk = key == "batch_size" and not same_data  # then the data is the cause to name
-        if old != new and not has_moved and not has_shrunk:
-            changes.append(f"--{key.replace('_', '-')} {old} (now {new})")
-    if changes:
+        follows_data = key in ("batch_size", "epochs") and not same_data  # so name the data
+        if old != new and not (has_moved or follows_data or key in idle):
+            changed[key] = old
+    if changed:
         raise Mistake(
-            f"--out {out} was begun with {', '.join(changes)}. To continue it, give the old"
-            " values. To start a new run, use another --out or add --overwrite"
+            f"{out} was begun with other settings. To continue it, {way_back(changed, out)}."
+            " To start a new run, use another --out or add --overwrite"
         )
     if not same_data:
         cause = checkpoints.why_data_differs(saved, dataset)
         raise Mistake(f"--out {out} cannot continue: {cause}; {AFRESH}")
+
+
+def way_back(settings: dict[str, Any], out: str) -> str:
+    """How to get these settings, as in "add --tau 0.5 --no-flip --out runs/a"."""
+    words, dropped = [], []
+    for key, value in settings.items():
+        flag = key.replace("_", "-")
+        if value is False and key in ("flip", "recolour", "blur"):
+            words.append(f"--no-{flag}")
+        elif value is None or value is False:
+            dropped.append(f"--{flag}")
+        elif value is True:
+            words.append(f"--{flag}")
+        else:
+            words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
+    leave_out = f"leave out {' and '.join(dropped)}, and " if dropped else ""
+    return f"{leave_out}add {shlex.join([*words, '--out', out])}"
 
 
 def check_no_leak(out: Path, dataset: Dataset) -> None:
@@ -93,15 +111,18 @@ def check_unused(out: Path, overwrite: bool) -> None:
         if overwrite:
             return
         raise Mistake(f"{out} has a result.json but no checkpoint; {AFRESH}")
-    # A run that stopped in its first epoch leaves its pictures, and an empty log.
-    log = out / "log.jsonl"
-    if log.is_file() and all(b'"views_per_s"' in line for line in log.read_bytes().splitlines()):
-        return
-    if taken := [name for name in FILES if (out / name).exists()]:
+    if taken := [name for name in FILES if (out / name).exists() and not is_left_over(out / name)]:
         raise Mistake(
             f"{out} holds no run, and a new one would replace its {' and '.join(taken)};"
             " use another --out, or move that away"
         )
+
+
+def is_left_over(file: Path) -> bool:
+    """Whether this is the log or a picture of a run that stopped before its first checkpoint."""
+    if file.suffix == ".png":
+        return display.is_our_picture(file)
+    return all(b'"views_per_s"' in line for line in file.read_bytes().splitlines())
 
 
 def clear(out: Path) -> None:
@@ -109,8 +130,8 @@ def clear(out: Path) -> None:
     for name, read in ("checkpoint.pt", checkpoints.read), ("result.json", read_result):
         if (out / name).exists():
             read(out)
-    # The log goes last. If we are interrupted, it shows that the other files are ours.
-    for name in sorted(FILES, key=lambda name: name == "log.jsonl"):
+    # The checkpoint goes last. If we are interrupted, it shows that the other files are ours.
+    for name in sorted(FILES, key=lambda name: name == "checkpoint.pt"):
         (out / name).unlink(missing_ok=True)
 
 

@@ -10,12 +10,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, log, run, snapshot
+from helpers import ROOT, log, refusal, run, snapshot
 
 import data
 import model
 from model import Encoder
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* is unfinished")
 STORED = ROOT / "tests/stored_runs"
 FLAGS = "--limit 64 --image-size 8 --arch mlp --width 2 --depth 1 --batch-size 32 --epochs 2"
 
@@ -29,7 +30,7 @@ def test_an_interrupted_run_of_format_1_is_probed_and_continued(script):
     assert "test accuracy" in probed.stdout
     assert all("mismatch" in line for line in probed.stderr.splitlines())  # it has barely learnt
     flags = [*FLAGS.split(), "--precision", "fp32", "--out", "out"]
-    assert "--views simsiam (now dacl)" in run(script, *flags, "--views", "dacl").stderr
+    assert "add --views simsiam --out out" in run(script, *flags, "--views", "dacl").stderr
     done = run(script, *flags)
     assert done.returncode == 0 and "another version of specl" in done.stderr
     assert log()[0] == first and len(log()) == 2
@@ -90,5 +91,7 @@ def test_a_tables_run_of_0_3_0_gives_the_same_features_and_is_continued():
     np.testing.assert_allclose(features, np.load("out/features.npy"), atol=1e-5)
     assert "test accuracy" in run("probe", "--checkpoint", "out").stdout
     flags = "--dataset table.npz --width 4 --depth 1 --epochs 2 --batch-size 16 --precision fp32"
-    assert "continuing" in run("train_sup", *flags.split(), "--out", "out").stdout
+    line = refusal("train_sup", *flags.split(), "--out", "out")  # a table's defaults have changed
+    advised = line.partition("add ")[2].partition(". ")[0]
+    assert "continuing" in run("train_sup", *flags.split(), *advised.split()).stdout
     assert len(log()) == 2
