@@ -89,6 +89,10 @@ def low_rank(matrix: Tensor, d: int) -> Tensor:
 
 
 def test_tau_is_a_penalty_on_the_mean() -> None:
+    """With M = E[f f^T]: R0 = 2 tr M - 2 E[f . f+] and R1 = ||M||^2 - 2 tr M + d.
+
+    The square in Eq. 3.1 expands to ||M||^2 + 2 tau R2 + tau^2.
+    """
     f1, f2 = randn(2, 6, 3) + 0.5
     pairs = eye(12).roll(6, dims=0)  # node i is joined to its other view, node i + 6
     r0, r1, r2 = decompose(f1, f2)
@@ -304,6 +308,8 @@ def test_class_means_form_a_simplex_at_tau_one_and_beyond() -> None:
 
 
 def test_table_7_has_that_geometry_at_one_value_of_mu() -> None:
+    """At tau = 0, a cosine c within a class adds a multiple of -2 c + (mu / r) c^2 to the loss."""
+
     def cosines(tau: float, mu: float) -> Tensor:
         z = minimise(lambda z: spectral_loss(z[0], z[1], LABELS, tau=tau, mu=mu), 2, 12, 24)
         return gram(F.normalize(z.flatten(end_dim=1), dim=1))
@@ -339,6 +345,7 @@ def test_enough_tau_makes_symmetric_noise_a_change_of_scale() -> None:
 
 
 def test_two_noisy_labels_apply_the_noise_twice() -> None:
+    """Samples of the true classes c and k share a noisy label with probability (W W^T)[c, k]."""
     true = torch.arange(R).repeat_interleave(20)
     shift = torch.tensor([0] * 11 + [1, 2, 3] * 3).repeat(R)  # 9 of 20 move, exactly as in NOISE
     graph = same((true + shift) % R)

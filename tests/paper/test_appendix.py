@@ -40,7 +40,7 @@ from test_specl import (
     target_scores,
 )
 
-# ---- Lemma C.2: the vectors that stand for the clusters
+# ---- Lemma C.2: the vectors that stand for the clusters. They are white if E[v v^T] = I.
 
 WEIGHTS = torch.tensor([0.1, 0.2, 0.3, 0.4], dtype=torch.double)  # the p_i of m = 4 clusters
 
@@ -59,6 +59,7 @@ def test_more_clusters_than_dimensions_can_be_white_and_centred():
 
 @pytest.mark.parametrize(("d", "tau"), [(4, 0.0), (4, 1.0), (6, 0.5)])
 def test_fewer_clusters_than_dimensions_have_the_stated_gram_matrix(d, tau):
+    """The Gram matrix is P^-1 - tau 11^T, with the clusters' probabilities on P's diagonal."""
     m, stated = 4, torch.diag(1 / WEIGHTS) - tau
     v = minimise(lambda v: regulariser(v, WEIGHTS, tau), m, d)
     minimum = regulariser(v, WEIGHTS, tau)
@@ -116,6 +117,10 @@ def test_theorem_a1_holds_on_two_clusters():
 
 
 def test_theorem_a1_fails_for_vectors_orthogonal_to_the_minimiser():
+    """The minimiser is proportional to (1, 1, -1, -1) on the clusters.
+
+    v meets every assumption of the theorem, and is orthogonal to that minimiser.
+    """
     error, bound, _ = theorem_a1(*four_clusters(), tau=0.5)
     equal("Erratum 9: on four clusters no head beats predicting 0", error, 1)
     below("Erratum 9: the bound is under the error", bound, error)
@@ -127,6 +132,7 @@ def test_theorem_a1_fails_on_two_clusters_without_tau():
 
 
 def test_eq_c6_needs_a_residual_that_is_centred_on_every_cluster():
+    """Eq. C.6 replaces the residual's variance within each cluster by its second moment."""
     graph, v = four_clusters()
     _, _, f = theorem_a1(graph, v, tau=0.5)
     white, ideal = f / f.square().mean().sqrt(), v.repeat_interleave(2, dim=0)  # p_data is uniform
@@ -150,6 +156,11 @@ def test_the_ridge_head_minimises_eq_3_4():
 
 
 def test_eigenvectors_minimise_eq_3_3_on_a_sampled_graph():
+    """A node's degree is the sum of its weights. Eq. 3.1's push weighs the nodes by degree.
+
+    Eq. 3.3's push treats all nodes alike. So the two losses agree only if all degrees are equal,
+    as on the expected graph. On sampled graphs we follow Eq. 3.3.
+    """
     graph, tau = sample_graph(block_model(n=3)[0], seed=0), 0.5
 
     def eq_3_3(f):
@@ -186,6 +197,7 @@ def test_the_block_model_has_p_times_r_eigenvalues_that_are_not_zero():
 
 
 def test_the_printed_gap_needs_a_fourth_eigenvalue_that_is_not_negative():
+    """The printed gap needs rho + gamma >= alpha + beta. Otherwise lambda_d+1 is 0."""
     n, alpha = 40, 0.55  # rho > max(alpha, beta) and min(alpha, beta) > gamma still hold
     eigenvalues = spectrum(block_model(n, alpha=alpha)[0], 0)
     below("Erratum 13: an eigenvalue is negative", eigenvalues[-1], -1e-6)

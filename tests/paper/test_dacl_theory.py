@@ -1,5 +1,8 @@
-"""The theorems of Verma et al., Towards Domain-Agnostic Contrastive Learning (ICML 2021), as
-their appendix proves them. `pytest -s` prints the numbers that each check compares.
+"""The theorems of Verma et al., Towards Domain-Agnostic Contrastive Learning (ICML 2021).
+
+We have only their appendix, so each claim is the one that its proof arrives at. A view is
+x + alpha * delta. For mixup, delta leads from x to another sample. So this alpha is the share of
+the other sample, and not the scripts' --alpha. `pytest -s` prints the numbers that are compared.
 """
 
 import math
@@ -40,6 +43,7 @@ def triples(own, others):
 
 
 def test_the_contrastive_loss_is_a_logistic_loss_on_a_difference_of_cosines():
+    """Lemma 2, for InfoNCE with one negative."""
     a, b, c = randn(3, 20, 4)
     score = F.cosine_similarity(a, b) - F.cosine_similarity(a, c)
     loss = contrastive(*(F.normalize(h, dim=1) for h in (a, b, c)))
@@ -47,6 +51,7 @@ def test_the_contrastive_loss_is_a_logistic_loss_on_a_difference_of_cosines():
 
 
 def test_the_contrastive_loss_is_a_classification_loss_plus_a_same_class_term():
+    """Theorem 1, for two classes. The extra term is for negatives of the anchor's own class."""
     views, total = embedded_views(), 0
     for y in (0, 1):
         own, others = views[y == CLASSES], views[y != CLASSES]
@@ -61,6 +66,7 @@ def test_the_contrastive_loss_is_a_classification_loss_plus_a_same_class_term():
 
 
 def test_the_same_class_term_is_bounded_by_the_covariance_of_the_views():
+    """Lemma 5: the covariance of a point's views bounds Theorem 1's extra term from below."""
     own = embedded_views()[CLASSES == 1]
     covariance = own.mean(dim=1).var(dim=0, correction=0).sum()  # of two views of one point
     term = contrastive(*triples(own, own)).mean()
@@ -100,11 +106,20 @@ def mixup_remainder(alpha, sign=1, power=2, correct=True):
 
 @pytest.mark.parametrize("sign", [1, -1])  # a point of each class
 def test_mixup_penalises_the_gradient_up_to_third_order(sign):
+    """Theorem 2 and Lemma 8: at a correctly classified point, mixup penalises the gradient.
+
+    One of the penalties is weighted by the data's covariance.
+    """
     found = order(lambda alpha: mixup_remainder(alpha, sign))
     equal("DACL Lemma 8: the order of the remainder", found, 3, tol=0.05)
 
 
-def test_lemma_8_as_printed_leaves_a_remainder_of_second_order():
+def test_lemma_8_needs_the_squared_norm_in_c2():
+    """c2 comes from f(x)^2 = ||grad f||^2 ||x||^2 cos^2, so it needs ||x||^2.
+
+    Our copy of the text seems to have ||x||. But that copy does not tell subscripts from
+    superscripts, so the paper itself may be right.
+    """
     found = order(lambda alpha: mixup_remainder(alpha, power=1))
     equal("DACL Lemma 8: the order with ||x|| in c2", found, 2, tol=0.05)
 
@@ -115,6 +130,10 @@ def test_lemma_8_needs_a_point_that_is_classified_correctly():
 
 
 def test_gaussian_noise_penalises_the_gradient_up_to_fourth_order():
+    """Theorem 2 and Lemma 9: this penalty is the same in all directions.
+
+    The remainder has no third order, since the noise's odd moments vanish.
+    """
     # Gauss-Hermite quadrature on this grid is exact for polynomials up to degree 19.
     nodes, weights = (torch.from_numpy(a) for a in np.polynomial.hermite_e.hermegauss(10))
     noise = SIGMA * torch.cartesian_prod(nodes, nodes, nodes)
@@ -136,6 +155,7 @@ def test_gaussian_noise_penalises_the_gradient_up_to_fourth_order():
 
 @pytest.mark.parametrize(("rank", "n"), [(2, 20), (5, 80)])
 def test_the_rademacher_complexity_lies_under_its_bound(rank, n):
+    """Theorem 3, for linear functions with w' sigma w <= b: the bound is sqrt(b * rank / n)."""
     b, draws = 3.0, 2000
     basis = randn(rank, 12)  # 12 columns, of which only `rank` are independent
     sigma = basis.T @ basis
