@@ -11,6 +11,7 @@ import train_ssl
 
 STORED = ROOT / "docs/results.jsonl"
 RUNS = [json.loads(line) for line in STORED.read_text("utf-8").splitlines()]
+PAPER = json.loads((ROOT / "experiments/paper.json").read_bytes())
 RESULTS = (ROOT / "docs/results.md").read_text("utf-8")
 SECTIONS = [
     section
@@ -32,41 +33,135 @@ def test_a_sections_figures_are_those_that_its_commands_report(section):
     assert quoted and set(quoted) <= set(reported)
 
 
-def by_seed(key, **flags):
-    unedited = [result for result in RUNS if not result["run"].endswith("-view")]
-    chosen = [result for result in unedited if flags.items() <= result["args"].items()]
-    return {r["args"]["seed"]: r.get("pairs", {}).get(key, r.get(key)) for r in chosen}
+def by_seed(key, part="pairs", edited=False, **flags):
+    """One figure of each run with these flags. Edited runs are those of exercise 8."""
+    runs = [result for result in RUNS if result["run"].endswith("-view") == edited]
+    chosen = [result for result in runs if flags.items() <= result["args"].items()]
+    found = [(r["args"]["seed"], r.get(part, {}).get(key, r.get(key))) for r in chosen]
+    return {seed: figure for seed, figure in found if figure is not None}
 
 
-CIFAR = {"dataset": "cifar100-jpeg", "optimizer": "sgd", "epochs": 2}
-DEMO = {"image_size": 16, "epochs": 5, "loss": "spectral"}
+def mean(key, digits=2, **flags):
+    return f"{statistics.mean(by_seed(key, **flags).values()):.{digits}f}"
+
+
+def spread(key, digits=2, **flags):
+    figures = by_seed(key, **flags)
+    assert figures.keys() == {0, 1, 2}, f"three stored runs must have {key}"
+    return f"{mean(key, digits, **flags)} ± {statistics.stdev(figures.values()):.{digits}f}"
+
+
+def cells_after(start, page=RESULTS):
+    """The other cells of the one row that starts with these cells."""
+    (row,) = [line for line in page.splitlines() if line.startswith(f"| {start} |")]
+    return [cell.strip() for cell in row.removeprefix(f"| {start} |").split("|")[:-1]]
+
+
+OUTPUT_BN = {"output_bn": True, "clip": 0}
+DEFAULTS = {"output_bn": False, "clip": 1}
+CIFAR = {"dataset": "cifar100-jpeg", "optimizer": "sgd", "epochs": 2} | OUTPUT_BN
+DEMO = {"image_size": 16, "epochs": 5, "loss": "spectral", "mu": 10} | OUTPUT_BN
+NOISY = {"script": "train_noisy", "epochs": 400, "loss": "spectral"}
 SSL, SUP = {"script": "train_ssl"}, {"script": "train_sup"}
+GAINS = [  # the row, the paper's column in paper.json, our measure, tau, and our runs' flags
+    ("1 | CIFAR-100, no labels", 1, "linear", 0.5, CIFAR | SSL),
+    ("1 | CIFAR-100, labels", 4, "linear", 0.5, CIFAR | SUP),
+    ("12 | CIFAR-100, no labels, class mean", 1, "class_mean", 0.5, CIFAR | SSL),
+    ("12 | CIFAR-100, labels, class mean", 4, "class_mean", 0.5, CIFAR | SUP),
+    ("5 | Demo, no labels", 6, "linear", 0.5, DEMO | SSL),
+    ("5 | Demo, no labels, μ = 1", 0, "linear", 0.5, DEMO | SSL | {"mu": 1}),
+    ("6 | Demo, labels", 6, "linear", 0.5, DEMO | SUP),
+    ("6 | Demo, labels, μ = 1", 0, "linear", 0.5, DEMO | SUP | {"mu": 1}),
+    ("6 | Demo, labels, μ = 1, class mean", None, "class_mean", 0.5, DEMO | SUP | {"mu": 1}),
+    ("4 | Demo, no labels, InfoNCE", 0, "linear", 0.5, DEMO | {"loss": "infonce"}),
+    ("9 | Demo, no labels, τ = 20", 0, "linear", 20, DEMO | SSL),
+    ("3 | Demo, 60% wrong labels, τ = 0.1", 2, "last5_mean", 0.1, NOISY | OUTPUT_BN),
+    ("2 | MNIST → USPS, τ = 0.1", 3, "mnist->usps", 0.1, DEFAULTS | {"epochs": 18}),
+    ("2 | MNIST → MNIST-M, τ = 0.1", 4, "mnist->mnist-m", 0.1, DEFAULTS | {"epochs": 18}),
+    ("10 | Demo's two domains, τ = 0.1", -1, "average", 0.1, DEFAULTS | {"epochs": 20}),
+]
+
+
+def numbers(cell):
+    return [float(number) for number in re.findall(r"-?\d+\.\d+", cell.replace("−", "-"))]
+
+
+@pytest.mark.parametrize(("row", "column", "key", "tau", "flags"), GAINS, ids=[g[0] for g in GAINS])
+def test_a_gain_is_the_difference_between_stored_runs_of_one_seed(row, column, key, tau, flags):
+    papers_gain, our_gain, accuracies, r2 = cells_after(row)
+    plain, with_tau = by_seed(key, tau=0, **flags), by_seed(key, tau=tau, **flags)
+    gains = [with_tau[seed] - plain[seed] for seed in (0, 1, 2)]
+    expected = [statistics.mean(gains), statistics.stdev(gains)]
+    assert numbers(our_gain) == pytest.approx(expected, abs=0.006)
+    assert r2 == mean("r2", digits=3, tau=0, **flags)
+    if not accuracies.startswith("[below]"):
+        assert accuracies == f"{mean(key, tau=0, **flags)} → {mean(key, tau=tau, **flags)}"
+
+    table = PAPER[row.split()[0]]
+    printed = [] if column is None else [table[f"τ = {tau}"][column] - table["τ = 0"][column]]
+    assert numbers(papers_gain) == pytest.approx(printed)
+
+
+def test_every_row_of_gains_is_checked():
+    assert re.findall(r"^\| (\d+ \| .*?) \|", RESULTS, re.M) == [gain[0] for gain in GAINS]
 
 
 @pytest.mark.parametrize(
-    ("claim", "key", "tau", "flags"),
+    ("row", "flags"),
     [
-        ("without labels (Table 1)", "linear", 0.5, CIFAR | SSL),
-        ("with labels (Table 1)", "linear", 0.5, CIFAR | SUP),
-        ("without labels (Table 12)", "class_mean", 0.5, CIFAR | SSL),
-        ("with labels (Table 12)", "class_mean", 0.5, CIFAR | SUP),
-        *((f"μ = {mu} (Table 5)", "linear", 0.5, DEMO | SSL | {"mu": mu}) for mu in (1, 10)),
-        *((f"μ = {mu} (Table 6)", "linear", 0.5, DEMO | SUP | {"mu": mu}) for mu in (1, 10)),
-        ("(Table 4)", "linear", 0.5, DEMO | {"loss": "infonce"}),
-        ("(Table 9)", "linear", 20, DEMO | SSL | {"mu": 10}),
-        ("(Tables 3, 11)", "last5_mean", 0.1, {"epochs": 400, "clip": 0}),
-        ("USPS (Table 2)", "mnist->usps", 0.1, {"epochs": 18}),
-        ("MNIST-M (Table 2)", "mnist->mnist-m", 0.1, {"epochs": 18}),
-        ("adaptation on average (Table 10)", "average", 0.1, {"epochs": 20}),
+        ("untrained", {"epochs": 0}),
+        *((loss, {"loss": loss.lower()}) for loss in ("CE", "Focal", "GCE")),
+        *((f"τ = {tau}", DEFAULTS | {"tau": tau}) for tau in (0, 0.5)),
+        *((f"τ = {tau}, `--output-bn --clip 0`", OUTPUT_BN | {"tau": tau}) for tau in (0, 0.1)),
     ],
 )
-def test_our_gain_is_the_difference_between_stored_runs_of_one_seed(claim, key, tau, flags):
-    plain, with_tau = by_seed(key, tau=0, **flags), by_seed(key, tau=tau, **flags)
-    gains = [with_tau[seed] - plain[seed] for seed in with_tau.keys() & plain.keys()]
-    (row,) = [line for line in RESULTS.splitlines() if f"{claim} |" in line]
-    quoted = re.findall(r"-?\d+\.\d+", row.split("|")[3].replace("−", "-"))
-    expected = [statistics.mean(gains), statistics.stdev(gains)]
-    assert list(map(float, quoted)) == pytest.approx(expected, abs=0.006)
+def test_a_row_of_noisy_labels_is_that_of_the_stored_runs(row, flags):
+    assert cells_after(row) == [spread(key, **NOISY | flags) for key in ("last5_mean", "knn")]
+
+
+def test_the_papers_lead_over_gce_is_that_of_its_table_3():
+    lead = PAPER["3"]["τ = 0"][2] - PAPER["3"]["GCE"][2]  # CIFAR-10, 60% wrong labels
+    assert f"GCE by {lead:.2f} points" in RESULTS
+
+
+@pytest.mark.parametrize(
+    ("row", "pair", "baseline_epochs", "epochs"),
+    [
+        ("demo, grey → recoloured", "demo-original->demo-synthetic", 42, 20),
+        ("demo, recoloured → grey", "demo-synthetic->demo-original", 42, 20),
+        ("MNIST → USPS", "mnist->usps", 55, 18),
+        ("MNIST → MNIST-M (rebuilt)", "mnist->mnist-m", 55, 18),
+    ],
+)
+def test_a_row_of_adaptation_is_that_of_the_stored_runs(row, pair, baseline_epochs, epochs):
+    untrained, baseline = {"epochs": 0}, {"epochs": baseline_epochs, "loss": "ce"}
+    plain, with_tau = {"epochs": epochs, "tau": 0}, {"epochs": epochs, "tau": 0.1}
+    accuracies = [spread(pair, recipe="fast", **f) for f in (untrained, baseline, plain, with_tau)]
+    mismatches = [mean(pair, part="mismatch", recipe="fast", **f) for f in (baseline, with_tau)]
+    assert cells_after(row) == accuracies + mismatches
+
+
+def test_erratum_10s_figures_are_those_of_the_stored_runs():
+    page = (ROOT / "docs/errata.md").read_text("utf-8")
+    common = SSL | {"image_size": 12, "epochs": 5, "width": 64}
+    bare = common | {"warmup": 0, "clip": 0, "output_bn": False}
+    for row, flags in [
+        ("`--warmup 0 --clip 0`", bare),
+        ("`--warmup 0 --clip 0 --output-bn`", bare | OUTPUT_BN),
+        ("none: our default warm-up and clip", common | DEFAULTS),
+    ]:
+        for tau, cell in zip([0, 0.1, 1], cells_after(row, page), strict=True):
+            stored = by_seed("rank", tau=tau, **flags)
+            assert cell == (spread("rank", digits=1, tau=tau, **flags) if stored else "not run")
+    without_bn, with_bn = (mean("r2", digits=3, tau=0, **f) for f in (bare, bare | OUTPUT_BN))
+    assert re.search(f"`r2` from {without_bn} .* to {with_bn} ", page)
+
+
+def test_exercise_8s_figures_are_those_of_the_stored_runs():
+    page = (ROOT / "docs/exercises.md").read_text("utf-8")
+    pair = "demo-original->demo-synthetic"
+    stored = [spread(pair, digits=1, edited=True, loss=loss) for loss in ("ce", "spectral")]
+    assert re.findall(r"\d+\.\d ± \d+\.\d", page) == stored
 
 
 def test_the_table_of_minutes_is_that_of_the_stored_runs():
