@@ -15,9 +15,9 @@ import augment
 from classifiers import ridge
 from model import pooled
 from plumbing import arrays, checkpoints, diagnosis, domains, downloads, flags, folders, images
-from plumbing.dataset import Dataset, Listing, Split, fit_batch_size, floats, join, union
+from plumbing.dataset import Dataset, Listing, Scaling, Split, fit_batch_size, floats, join, union
 from plumbing.devices import gather
-from plumbing.errors import Mistake, one_line, say
+from plumbing.errors import Mistake, say
 from plumbing.splits import number_classes
 
 # ---- The recipes: the defaults that a data set brings. A flag on the command line overrides them.
@@ -277,15 +277,13 @@ def locate(name: str) -> str:
     return name if name in NAMES else diagnosis.data_path(name, NAMES)
 
 
-def load(name: str, args: Namespace, ranges: Tensor | None = None, title: str = "") -> Dataset:
+def load(name: str, args: Namespace, like: Scaling | None = None, title: str = "") -> Dataset:
     """Read a data set, print what it holds, and warn of anything that looks wrong."""
-    dataset = read(name, args, ranges)
-    diagnosis.report(dataset, name, title)
-    return dataset
+    return diagnosis.examined(read(name, args, like), name, title)
 
 
-def read(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
-    """A data set in the CPU's memory. For a table, ranges can say how to scale the columns."""
+def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
+    """A data set in the CPU's memory. It is scaled to 0 to 1 like a run's data, if one is given."""
     root, size, limit = Path(os.path.expanduser(args.data_dir)), args.image_size, args.limit
     if name in DEMOS:
         return demo(name, size, limit)
@@ -294,9 +292,7 @@ def read(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
     if name in downloads.SOURCES:  # torchvision's
         return arrays.build(name, downloads.fetch(name, root), size, limit)
     if name not in NAMES and Path(name).is_file():  # the user's .npz
-        shape = arrays.shapes(Path(name))["x_train"]
-        if len(shape) == 2 and ranges is None:
-            ranges = earlier_ranges(args, columns=shape[1])
+        ranges = like.ranges if like else checkpoints.earlier_ranges(args, Path(name))
         return arrays.read(Path(name), size, limit, ranges)
 
     # The other data sets are folders of image files.
@@ -314,18 +310,11 @@ def read(name: str, args: Namespace, ranges: Tensor | None = None) -> Dataset:
         folder = Path(name)
         folders.keep_out(folder, {"--data-dir": str(root), "--out": args.out})
         train, test, classes, subfolders = folders.layout(folder)
-    dataset = images.read(name, folder, train, test, classes, size=size, limit=limit, data_dir=root)
+    white = like.white if like else checkpoints.earlier_white(args)
+    dataset = images.read(
+        name, folder, train, test, classes, size=size, limit=limit, data_dir=root, white=white
+    )
     return replace(dataset, subfolders=subfolders)
-
-
-def earlier_ranges(args: Namespace, columns: int) -> Tensor | None:
-    """How a table was scaled for the weights that we start from: the run's own, or --init's."""
-    if run := args.out if flags.begun(args) else args.init:
-        saved = checkpoints.read(Path(run).expanduser())
-        if saved["shape"] == [columns]:
-            say(one_line(f"scaling the columns as {run} did"))
-            return saved["ranges"]
-    return None
 
 
 def all_samples(dataset: Dataset) -> Split:
@@ -351,12 +340,17 @@ def locate_domains(names: list[str], source: str | None) -> tuple[list[str], str
     return paths, domains.source_name(paths, source)
 
 
-def load_domains(args: Namespace, ranges: Tensor | None = None) -> dict[str, Dataset]:
-    """The data sets of --domains by their short names, with the classes numbered alike in all."""
+def load_domains(args: Namespace, like: Scaling | None = None) -> dict[str, Dataset]:
+    """The data sets of --domains by their short names, scaled alike and with the same classes."""
     paths = dict(zip(domains.domain_names(args.domains), args.domains, strict=True))
     loaded = {}
     # Load the source first. If the domains are tables, its ranges then scale them all.
     for name in sorted(paths, key=lambda name: name != args.source):
-        loaded[name] = load(paths[name], args, ranges, title=f"{name}: ")
-        ranges = loaded[name].ranges
+        loaded[name] = load(paths[name], args, like, title=f"{name}: ")
+        if loaded[name].ranges is not None:
+            like = Scaling(loaded[name].ranges, white=0)
+    white = max(domain.white for domain in loaded.values())
+    for name in paths:
+        if 0 < loaded[name].white < white:
+            loaded[name] = load(paths[name], args, Scaling(None, white), title=f"{name}, again: ")
     return domains.match_classes({name: loaded[name] for name in paths}, args.source)

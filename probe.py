@@ -247,7 +247,7 @@ def predict(
     if dataset.train.y is None:
         raise Mistake("--predict needs labels to learn from: give a --dataset that has some")
     place = Path(args.predict).expanduser()
-    new, given = probe_io.read_new(place, args, dataset.classes, dataset.ranges)
+    new, given = probe_io.read_new(place, args, dataset)
     probabilities = predictor(model, dataset, own_head, args)
     confidence, labels = probe_io.in_blocks(new.train, lambda x: probabilities(embed(model, x)))
 
@@ -305,7 +305,7 @@ def is_own(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> boo
 def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
     """The data to fit the probes on, and whether the model's own head can classify it."""
     probe_io.check_data(checkpoint, [args.dataset], "--dataset")
-    dataset = data.load(data.locate(args.dataset), args, checkpoint["ranges"])
+    dataset = data.load(data.locate(args.dataset), args, checkpoints.scaling(checkpoint))
     if args.domains or not is_own(dataset, checkpoint, args):
         if args.noise:
             say("this is not the run's data, so its labels get no noise")
@@ -324,7 +324,7 @@ def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
 
 def load_domains(checkpoint: dict[str, Any], args: Namespace) -> dict[str, Dataset]:
     """The domains of an adaptation run."""
-    domains = data.load_domains(args, checkpoint["ranges"])
+    domains = data.load_domains(args, checkpoints.scaling(checkpoint))
     if args.loss in BASELINES:
         probe_io.check_source(checkpoint, domains, args.source)
     trained = domains[args.source] if args.loss in BASELINES else union(list(domains.values()))

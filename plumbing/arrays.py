@@ -14,11 +14,12 @@ from torch import Tensor
 
 from plumbing.dataset import MAX_BYTES, Dataset, Listing, Split, assemble, check_size, sample
 from plumbing.errors import Mistake, one_line, say, some, warn
-from plumbing.images import square
+from plumbing.images import OVERSHOOT, WHITES, smallest_white, square
 from plumbing.splits import number_classes
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 EXPORTED = ("files_", "rows_")  # the further arrays in a file from probe.py --export
+MISSING = ("nan", "NaN", "<NA>")  # what numpy and pandas make of a gap in text labels
 SAVE = "np.savez('data.npz', x_train=x, y_train=y)"
 
 
@@ -28,6 +29,8 @@ def readable(path: Path) -> Iterator[None]:
         yield
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
         raise Mistake(f"{path} is damaged or no .npz ({error}); write it with {SAVE}") from error
+    except MemoryError as error:
+        raise Mistake(f"{path} does not fit in memory ({error}); save fewer samples") from error
 
 
 def shapes(path: Path) -> dict[str, tuple[int, ...]]:
@@ -45,8 +48,9 @@ def shapes(path: Path) -> dict[str, tuple[int, ...]]:
             key = member.removesuffix(".npy")
             if dtype.hasobject or (key.startswith("x_") and dtype.kind not in "buif"):
                 what = "pickled objects" if dtype.hasobject else f"{dtype}, not numbers"
-                kind = "float" if key.startswith("x_") else "str"
-                raise Mistake(f"{path}: {key} holds {what}; save {key}.astype({kind})")
+                texts = f"np.array(['' if v is None else str(v) for v in {key}.flat])"
+                mend = f"{key}.astype(float)" if key.startswith("x_") else texts
+                raise Mistake(f"{path}: {key} holds {what}; save {mend}")
             found[key] = shape
             size += math.prod(shape) * dtype.itemsize if key in KEYS else 0
     if problem := misshapen(found):
@@ -175,10 +179,10 @@ def check_values(source: str, key: str, x: np.ndarray) -> None:
         )
     if x.ndim > 2 and x.dtype.kind in "iu" and (low, high) == (0, 1):
         raise Mistake(f"{source}: as bytes, {key}'s 0 and 1 are both black; save {key} * 1.0")
-    white = 1 + 1e-3 if x.dtype.kind == "f" else 255  # resized floats overshoot a little
-    if x.ndim > 2 and (low < -1e-3 or high > white):
+    white = 1 if x.dtype.kind == "f" else 255
+    if x.ndim > 2 and (low < -OVERSHOOT or high > white + OVERSHOOT):
         mend = f"({key} - {key}.min()) / np.ptp({key})"
-        mend = f"{key} / 255" if low >= 0 and high <= 255 else mend
+        mend = f"{key} / {smallest_white(high)}" if low >= 0 and high <= WHITES[-1] else mend
         raise Mistake(
             f"{source}: {key} is {x.dtype} from {low:g} to {high:g}, but images are bytes, or"
             f" floats in 0 to 1; save {mend}"
@@ -186,27 +190,36 @@ def check_values(source: str, key: str, x: np.ndarray) -> None:
 
 
 def plain_labels(source: str, key: str, y: np.ndarray) -> np.ndarray:
-    """Labels as a vector of integers or of strings."""
+    """Labels as a vector of integers or of strings. A missing one becomes ""."""
     y = y.reshape(-1)
     if y.dtype.kind == "S":
-        return np.char.decode(y, errors="backslashreplace")
-    if y.dtype.kind in "iuU":
+        y = np.char.decode(y, errors="backslashreplace")
+    if y.dtype.kind == "U":
+        return np.where(np.isin(y, MISSING), "", y)
+    if y.dtype.kind in "iu":
         return y
-    if y.dtype.kind in "bf" and np.isfinite(y).all() and (y % 1 == 0).all():
-        return y.astype(np.int64)
+    if y.dtype.kind in "bf" and not np.isinf(y).any() and (np.nan_to_num(y) % 1 == 0).all():
+        numbers, gaps = np.nan_to_num(y).astype(np.int64), np.isnan(y)
+        return np.where(gaps, "", numbers.astype(str)) if gaps.any() else numbers
     raise Mistake(f"{source}: {key} must be classes, as integers or strings ('' for no label)")
 
 
 def blank_labels(source: str, labels: list[np.ndarray]) -> tuple[str, ...]:
     """The values that mean "no label": "", and -1 (as in scikit-learn) unless it is a class."""
     names = {str(name) for y in labels for name in np.unique(y)}
-    numbers = [int(name) for name in names - {"-1"} if name.removeprefix("-").isdecimal()]
-    if "-1" in names and numbers and min(numbers) >= 0 and max(numbers) > 1:
-        warn(f"{source}: -1 is read as no label; if it is a class, save y.astype(int) + 1")
-        return "", "-1"
-    if "-1" in names:
-        warn(f"{source}: -1 is read as a class; for no label, save y as strings, with '' for -1")
-    return ("",)
+    others = names - {"-1", ""}
+    numbers = [int(name) for name in others if name.removeprefix("-").isdecimal()]
+    # -1 is a class if there is only one other, or if another is negative too.
+    if "-1" not in names or len(others) < 2 or min(numbers, default=0) < 0:
+        return ("",)
+    if max(numbers, default=0) <= 1:
+        raise Mistake(
+            f"{source}: is -1 a class, or does it mean no label? For a class, save"
+            " np.where(y.astype(str) == '-1', 'minus', y.astype(str)). For no label, write '' in"
+            " place of 'minus'"
+        )
+    warn(f"{source}: -1 is read as no label; if it is a class, save y.astype(int) + 1")
+    return "", "-1"
 
 
 def resized(x: np.ndarray, listing: Listing, size: int) -> Split:
@@ -215,7 +228,7 @@ def resized(x: np.ndarray, listing: Listing, size: int) -> Split:
     for i, row in enumerate(listing.ids):
         pixels = x[row, ..., 0] if x.shape[3:] == (1,) else x[row]
         if x.dtype.kind in "bf":
-            pixels = (pixels * np.float32(255)).round()
+            pixels = (pixels * np.float32(255)).round().clip(0, 255)
         image = square(Image.fromarray(pixels.astype(np.uint8)), size)
         images[i], originals[i] = image.pixels, image.original
     return listing.filled(images, originals)

@@ -1,16 +1,17 @@
 """checkpoint.pt: writing it, reading it without unpickling, and putting weights into a network."""
 
 import io
-import re
+import os
 import zipfile
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from plumbing import splits
-from plumbing.dataset import Dataset
+from plumbing import arrays, flags, splits
+from plumbing.dataset import Dataset, Scaling
 from plumbing.errors import Mistake, one_line, say, warn
 from plumbing.files import atomic
 
@@ -57,7 +58,7 @@ def read(path: Path, foreign: bool = False) -> dict[str, Any]:
     ours = isinstance(version, int) and version == FORMAT and content.keys() >= KEYS
     if not (ours and isinstance(content["args"], dict) and "script" in content["args"]):
         raise Mistake(f"{path} is not a checkpoint of specl; {remedy}")
-    return upgraded(content)
+    return {"white": 65535} | upgraded(content)  # the white of all releases before 0.4.0
 
 
 def upgraded(run: dict[str, Any]) -> dict[str, Any]:
@@ -86,8 +87,9 @@ def plain_weights(content: Any) -> dict[str, Any]:
         return {}
     for found in content, *(content.get(key) for key in WRAPPERS):
         if isinstance(found, dict) and all(map(torch.is_tensor, found.values())):
-            # DistributedDataParallel and torch.compile put these words before each name.
-            return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): found[key] for key in found}
+            # Wrappers such as DistributedDataParallel put a prefix before each name: "module."
+            prefix = os.path.commonprefix([str(key).split(".")[:-1] for key in found])
+            return {str(key).split(".", len(prefix))[-1]: found[key] for key in found}
     return {}
 
 
@@ -112,6 +114,29 @@ def why_data_differs(checkpoint: dict[str, Any], dataset: Dataset) -> str:
     if dataset.subfolders or (dataset.classes and not dataset.test):
         return f"specl {version} put images of one subfolder into both the training and test split"
     return f"the data has changed since this run was begun, or specl {version} misread it"
+
+
+# ---- How a run's data was scaled
+
+
+def scaling(checkpoint: dict[str, Any]) -> Scaling:
+    return Scaling(checkpoint["ranges"], checkpoint["white"])
+
+
+def earlier_ranges(args: Namespace, file: Path) -> Tensor | None:
+    """How a table was scaled for the weights that we start from: the run's own, or --init's."""
+    shape = arrays.shapes(file)["x_train"]
+    if len(shape) == 2 and (run := args.out if flags.begun(args) else args.init):
+        saved = read(Path(run).expanduser())
+        if saved["shape"] == [shape[1]]:
+            say(one_line(f"scaling the columns as {run} did"))
+            return saved["ranges"]
+    return None
+
+
+def earlier_white(args: Namespace) -> int:
+    """The white of the run that is being continued, or else 0."""
+    return read(Path(args.out))["white"] if flags.begun(args) else 0
 
 
 # ---- Putting stored weights into a network

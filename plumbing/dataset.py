@@ -5,7 +5,7 @@ import zlib
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,6 +48,7 @@ class Dataset:
     classes: list[str]  # empty without labels
     skipped: list[str] = field(default_factory=list)  # files that could not be decoded
     ranges: Tensor | None = None  # of a table: how its columns are scaled; see arrays.py
+    white: int = 0  # of image files with more than 8 bits: the value that became white
     unlabelled: Split | None = None  # training samples without a label, beside those with one
     subfolders: int = 0  # how many whole subfolders we held out as the test split
     leak: str = ""  # if a test accuracy would be too good to be true: the reason
@@ -63,6 +64,13 @@ class Dataset:
     @property
     def shape(self) -> list[int]:
         return list(self.train.x.shape[1:])
+
+
+class Scaling(NamedTuple):
+    """How a run's data was brought to 0 to 1. New data for its network must be scaled alike."""
+
+    ranges: Tensor | None
+    white: int
 
 
 def floats(x: Tensor) -> Tensor:
@@ -151,6 +159,7 @@ def union(parts: list[Dataset]) -> Dataset:
         classes=max((part.classes for part in parts), key=len),
         skipped=[name for part in parts for name in part.skipped],
         ranges=parts[0].ranges,
+        white=max(part.white for part in parts),
         unlabelled=join(unlabelled) if unlabelled else None,
         subfolders=sum(part.subfolders for part in parts),
         leak=max(part.leak for part in parts),

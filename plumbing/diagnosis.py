@@ -4,6 +4,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,14 +26,8 @@ def data_path(name: str, known: Collection[str]) -> str:
     suffix = path.suffix.lower()
     if name and (path.is_dir() or (path.is_file() and suffix == ".npz")):
         return str(path.resolve())
-    if suffix in (".csv", ".tsv"):
-        delimiter = "," if suffix == ".csv" else "\t"
-        raise Mistake(
-            f"--dataset takes a table as an .npz. For a header line and labels in the last column:"
-            f" t = np.loadtxt({name!r}, str, delimiter={delimiter!r}, skiprows=1, quotechar='\"',"
-            " comments=None, encoding='utf-8');"
-            " np.savez('table.npz', x_train=t[:, :-1].astype(float), y_train=t[:, -1])"
-        )
+    if suffix in (".csv", ".tsv") and path.is_file():
+        raise Mistake(f"--dataset takes a table as an .npz. {csv_advice(path)}")
     if suffix == ".npy":
         raise Mistake(
             "--dataset takes arrays as an .npz, with any labels as y_train:"
@@ -45,13 +40,32 @@ def data_path(name: str, known: Collection[str]) -> str:
     )
 
 
-def report(dataset: Dataset, name: str, title: str = "") -> None:
+def csv_advice(path: Path) -> str:
+    """The line of numpy that converts this file. With semicolons, a comma is the decimal point."""
+    with open(path, "rb") as file:
+        header = file.readline(2**16)
+    delimiter = "\t" if b"\t" in header else ";" if b";" in header else ","
+    cells = "np.char.replace(t[:, :-1], ',', '.')" if delimiter == ";" else "t[:, :-1]"
+    return (
+        "For a header line and labels in the last column:"
+        f" t = np.loadtxt({str(path)!r}, str, delimiter={delimiter!r}, skiprows=1, quotechar='\"',"
+        " comments=None, encoding='utf-8');"
+        f" np.savez('table.npz', x_train={cells}.astype(float), y_train=t[:, -1])"
+    )
+
+
+def examined(dataset: Dataset, name: str, title: str) -> Dataset:
     """Print a line on what the data set holds, and a warning for each thing that looks wrong."""
+    words = [match[0] for label in dataset.classes if (match := SPLIT.search(label.lower()))]
+    if len(set(words)) > 1 and 2 * len(words) >= len(dataset.classes):
+        doubt = f"the classes {some(dataset.classes)} look like splits; name those train and test"
+        dataset = replace(dataset, leak=doubt)
     say(one_line(title + describe(dataset)))
     if dataset.leak:
         warn(f"{name} gets no accuracy: {dataset.leak}")
     for doubt in *at_classes(dataset), *at_samples(dataset):
         warn(f"{name}: {doubt}")
+    return dataset
 
 
 def report_views(plain: float, errors: dict[str, float], keeps: dict[str, bool]) -> None:
@@ -129,16 +143,13 @@ def blank_images(dataset: Dataset) -> str:
     if np.mean(shades) > 200:
         cause = "white on a transparent background? Save them on a dark one"
     else:
-        cause = "16-bit or float values that use little of their range? Stretch them to 0 to 255"
+        cause = "values that use little of their range? Stretch them to 0 to 255"
     return f"{len(shades):,} of {total:,} images are blank, or nearly. Are they {cause}"
 
 
 def at_classes(dataset: Dataset) -> Iterator[str]:
-    """A sentence for each sign that the labels are not classes."""
+    """A sentence if the labels do not seem to be classes."""
     classes = dataset.classes
-    words = [match[0] for name in classes if (match := SPLIT.search(name.lower()))]
-    if len(set(words)) > 1 and 2 * len(words) >= len(classes):
-        yield f"{some(classes)} count as classes, but look like splits; name those train and test"
     if dataset.train.y is not None and len(classes) > 20:
         labels = [split.y for split in (dataset.train, dataset.test) if split.y is not None]
         once = (np.bincount(np.concatenate(labels)) == 1).sum()

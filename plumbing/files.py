@@ -9,9 +9,14 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from plumbing.devices import processes
 from plumbing.errors import Mistake, warn
 
 PATIENCE = 60  # seconds of waiting for a lock, before we say so
+
+
+class CannotWrite(Mistake):
+    """The disk is full or read-only, or has no locks."""
 
 
 @contextmanager
@@ -31,7 +36,8 @@ def atomic(path: Path, replace: bool = True) -> Iterator[BinaryIO]:
     except FileExistsError as error:
         raise Mistake(f"{path} has appeared meanwhile, and is kept; choose another name") from error
     except OSError as error:
-        raise Mistake(f"cannot write {path}: {error.strerror}; mend that and run again") from error
+        problem = f"cannot write {path}: {error.strerror}"
+        raise CannotWrite(f"{problem}; mend that and run again") from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -44,10 +50,12 @@ def locked(path: Path) -> Iterator[None]:
         try:
             lock = FileLock(path).acquire(timeout=PATIENCE)
         except Timeout:  # on a disk without flock, a killed job leaves its lock behind
-            warn(f"waiting for another job that holds {path}; if there is none, delete that file")
+            is_alone = processes() == 1  # or else another process of this job may well hold it
+            advice = "; if there is none, delete that file" if is_alone else ""
+            warn(f"waiting for the process that holds {path}{advice}")
             lock = FileLock(path).acquire()
     except (OSError, NotImplementedError) as error:  # the second, on a disk without locks
         remedy = "set --data-dir to a local folder"
-        raise Mistake(f"cannot write or lock in {path.parent} ({error}); {remedy}") from error
+        raise CannotWrite(f"cannot write or lock in {path.parent} ({error}); {remedy}") from error
     with lock:
         yield

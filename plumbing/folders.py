@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,12 @@ from plumbing.splits import groups, number_classes, whole_groups
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 SUFFIXES |= {".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".tga", ".pcx", ".qoi"}
 SUFFIXES |= {".heic", ".heif", ".jxl"}  # we cannot read these, and say so
-LITTER = re.compile(r"\.|__MACOSX$|@eaDir$|@__thumb$|[@#$](recycle|(recently-)?snapshot)", re.I)
+LITTER = re.compile(
+    r"\.|[@#$](recycle|(recently-)?snapshot)"
+    r"|(__MACOSX|@eaDir|@__thumb|lost\+found|System Volume Information)$",
+    re.I,
+)
+FILE_NAME = re.compile(r".*\.[a-z]\w{1,3}", re.I)  # notes.txt, but not 001.albatross
 UNLABELLED = re.compile(r"(^|/)unlabell?ed/.*", re.I)
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 
@@ -31,18 +37,25 @@ def subfolders(folder: Path) -> list[str]:
     return [entry.name for entry in entries(folder) if entry.is_dir()]
 
 
-def pictures(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
-    """The image files at any depth, relative to the folder. It follows links, except loops."""
+def pictures(folder: Path) -> list[str]:
+    """The image files at any depth, relative to the folder."""
+    found = list(walk(folder, above=()))
+    if dead := [name for name in found if name.endswith("/")]:
+        raise Mistake(f"in {folder}, these links lead nowhere: {some(dead)}; mend or delete them")
+    return found
+
+
+def walk(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
+    """The image files, and with a / any dead link to a folder. It follows links, except loops."""
     if (real := folder.resolve()) in above:
-        return []
-    names = []
+        return
     for entry in entries(folder):
         if entry.is_dir():
-            below = pictures(folder / entry.name, (*above, real))
-            names += [f"{entry.name}/{name}" for name in below]
+            yield from (f"{entry.name}/{name}" for name in walk(Path(entry), (*above, real)))
         elif os.path.splitext(entry.name)[1].lower() in SUFFIXES:
-            names.append(entry.name)
-    return names
+            yield entry.name
+        elif not (FILE_NAME.fullmatch(entry.name) or os.path.exists(entry)):
+            yield f"{entry.name}/"
 
 
 def by_class(root: Path, split: str, classes: list[str] | None = None) -> Listing:

@@ -2,9 +2,9 @@
 
 import contextlib
 import hashlib
+import multiprocessing
 import os
 import re
-import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,10 @@ from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from torch.utils.data import DataLoader
 
 from plumbing.dataset import Dataset, Listing, assemble, check_size, sample
+from plumbing.devices import cores, processes
 from plumbing.display import live
 from plumbing.errors import Mistake, some, warn
-from plumbing.files import atomic, locked
+from plumbing.files import CannotWrite, atomic, locked
 from plumbing.flags import digest
 from plumbing.splits import hash_of, number_classes
 
@@ -27,11 +28,15 @@ KINDS = "JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000", 
 FORMATS = tuple(kind for kind in KINDS if kind in Image.registered_extensions().values())
 UNSUPPORTED = {".heic": "HEIC", ".heif": "HEIF", ".jxl": "JPEG XL"}
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's history can be long
+WHITES = 255, 1023, 4095, 16383, 65535  # of 8 to 16 bits; cameras save any of these in 16-bit files
+OVERSHOOT = 0.25  # resizing leaves floats up to about this far outside 0 to 1; we clip those
+NO_MEMORY = "does not fit in memory: make that image smaller, or move it away"
 
 
 class Decoded(NamedTuple):
     pixels: np.ndarray  # 3 x size x size bytes
     original: int  # a hash of the image, which does not depend on the size
+    white: int = 0  # if the file has integers of more than 8 bits: the value that became white
 
 
 def square(image: Image.Image, size: int) -> Decoded:
@@ -41,7 +46,32 @@ def square(image: Image.Image, size: int) -> Decoded:
     return Decoded(np.asarray(resized).transpose(2, 0, 1), hash_of(image.tobytes()))
 
 
-def decode(path: str, size: int) -> Decoded:
+def smallest_white(brightest: float) -> int:
+    return next((white for white in WHITES if white >= brightest), WHITES[-1])
+
+
+def to_8_bits(image: Image.Image, white: int) -> tuple[Image.Image, int]:
+    """A grey image of integers or floats as bytes, and its white. With a white of 0, we choose."""
+    grey, tiff = np.asarray(image), getattr(image, "tag_v2", {})
+    is_clear = grey == image.info.get("transparency", np.nan)
+    low, high = grey.min(), grey.max(where=~is_clear, initial=0)
+    if image.mode == "F":
+        if not -OVERSHOOT <= low <= high <= 1 + OVERSHOOT:
+            raise ValueError("its floats are not in 0 to 1")
+        white, top = 0, 1
+    else:
+        if not 0 <= low <= high <= WHITES[-1]:
+            raise ValueError(f"its values are not in 0 to {WHITES[-1]}")
+        white = white or smallest_white(high)
+        top = min(white, 4095) if tiff.get(258) == (12,) else white  # that tag counts the bits
+    grey = grey.astype(np.float32).clip(0, top)
+    if tiff.get(262) == 0:  # min-is-white, which Pillow inverts only up to 8 bits
+        grey = top - grey
+    grey[is_clear] = top
+    return Image.fromarray((grey * np.float32(255 / top)).round().astype(np.uint8)), white
+
+
+def decode(path: str, size: int, white: int) -> Decoded:
     """The picture that a viewer shows: upright, in RGB, over white."""
     image: Image.Image
     # Given a path, Pillow maps the file into memory, which scrambles a TIFF that is stored turned.
@@ -52,15 +82,8 @@ def decode(path: str, size: int) -> Decoded:
         with contextlib.suppress(Exception):  # this can fail on odd tags, after turning the image
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
-            grey, tiff = np.asarray(image), getattr(image, "tag_v2", {})
-            white = 1 if image.mode == "F" else 4095 if tiff.get(258) == (12,) else 65535  # bits
-            if not 0 <= grey.min() <= grey.max() <= white:
-                raise ValueError(f"its values are not in 0 to {white}")
-            if tiff.get(262) == 0:  # min-is-white, which Pillow inverts only up to 8 bits
-                grey = white - grey
-            if "transparency" in image.info:
-                grey = np.where(grey == image.info["transparency"], white, grey)
-            image = Image.fromarray((grey * np.float32(255 / white)).round().astype(np.uint8))
+            grey, white = to_8_bits(image, white)
+            return Decoded(square(grey, size).pixels, hash_of(image.tobytes()), white)
         if image.has_transparency_data:
             layer = image.convert("RGBA")
             image = Image.new("RGB", layer.size, "white")
@@ -72,13 +95,15 @@ def decode(path: str, size: int) -> Decoded:
         return decoded
 
 
-def decode_each(paths: list[str], size: int) -> list[Decoded | str]:
+def decode_each(paths: list[str], size: int, white: int) -> list[Decoded | str]:
     """For each file its pixels, or the reason why there are none."""
     results: list[Decoded | str] = []
     for path in paths:
         try:
             with warnings.catch_warnings(action="ignore"):  # Pillow's, on odd metadata
-                results.append(decode(path, size))
+                results.append(decode(path, size, white))
+        except MemoryError:
+            results.append(NO_MEMORY)
         except UnidentifiedImageError:
             suffix = Path(path).suffix.lower()
             if suffix in UNSUPPORTED:
@@ -94,45 +119,52 @@ def decode_each(paths: list[str], size: int) -> list[Decoded | str]:
 def count_workers(files: int) -> int:
     """The number of decoding processes. With 0, this process decodes.
 
-    torch's number of threads follows OMP_NUM_THREADS, so a user can lower it in a container.
+    torch's number of threads follows OMP_NUM_THREADS, so a user can lower it in a container. But
+    torchrun sets it to 1, although only one of its processes decodes while the others wait.
     Threads in place of processes were too slow on small files, where Python's own code dominates.
     """
-    # On macOS and Windows a worker takes seconds to start, so it must have more to do.
-    files_each = 32 if sys.platform == "linux" else 4096
-    workers = min(torch.get_num_threads(), 8, files // files_each)
+    allowed = cores() if processes() > 1 else torch.get_num_threads()
+    # A worker that is not forked takes seconds to start, so it must have more to do.
+    files_each = 32 if multiprocessing.get_start_method() == "fork" else 4096
+    workers = min(allowed, 8, files // files_each)
     return workers if workers > 1 else 0
 
 
-def decode_all(paths: list[str], size: int) -> dict[str, np.ndarray]:
+def decode_all(paths: list[str], size: int, white: int) -> dict[str, np.ndarray]:
     """x holds the images that decode. The rest are in `bad`, by position, with `reasons`."""
     loader = DataLoader(
         paths,  # type: ignore[arg-type,var-annotated]
         batch_size=16,
-        collate_fn=partial(decode_each, size=size),
+        collate_fn=partial(decode_each, size=size, white=white),
         num_workers=count_workers(len(paths)),
     )
     x = np.empty((len(paths), 3, size, size), dtype=np.uint8)
     originals = np.empty(len(paths), dtype=np.int64)
     bad: dict[int, str] = {}
+    whites = set()
     for i, result in enumerate(result for batch in loader for result in batch):
         if isinstance(result, str):
+            if result == NO_MEMORY:
+                raise Mistake(f"{paths[i]} {NO_MEMORY}")
             bad[i] = result
         else:
             x[i - len(bad)], originals[i - len(bad)] = result.pixels, result.original
+            whites.add(result.white)
         if i % 64 == 0:
             live(f"decoded {i:,} of {len(paths):,} images")
     live("")
     return {
         "x": x[: len(paths) - len(bad)],
         "originals": originals[: len(paths) - len(bad)],
+        "whites": np.array(sorted(whites - {0}), dtype=np.int64),
         "bad": np.array(list(bad), dtype=np.int64),
         "reasons": np.array(list(bad.values()), dtype=str),
     }
 
 
-def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
+def cached(paths: list[str], size: int, white: int, cache: Path) -> dict[str, np.ndarray]:
     """decode_all, from the cache if that is sound and was made from these very files."""
-    state = hashlib.sha256(b"4")  # count this up when decode() gives other pixels
+    state = hashlib.sha256(b"5")  # count this up when decode() gives other pixels
     for path in paths:
         state.update(ascii(path).encode())
         with contextlib.suppress(OSError):  # a missing file is named when it fails to decode
@@ -142,7 +174,7 @@ def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
     def stored() -> dict[str, np.ndarray] | None:
         # The cache is rebuilt if it is missing or damaged, or if a skipped file can now be read.
         with contextlib.suppress(Exception), open(cache, "rb") as file, np.load(file) as old:
-            again = (decode_each([paths[i]], size)[0] for i in old["bad"])
+            again = (decode_each([paths[i]], size, white)[0] for i in old["bad"])
             if old["state"] == state.hexdigest() and all(isinstance(r, str) for r in again):
                 return {key: old[key] for key in old if key != "state"}
         return None
@@ -155,12 +187,12 @@ def cached(paths: list[str], size: int, cache: Path) -> dict[str, np.ndarray]:
                 print(
                     f"decoding {len(paths):,} images; later runs read them from a cache", flush=True
                 )
-                arrays = decode_all(paths, size)
+                arrays = decode_all(paths, size, white)
                 with atomic(cache) as out:
                     np.savez(out, state=state.hexdigest(), **arrays)  # type: ignore[arg-type]
-    except Mistake as error:
+    except CannotWrite as error:
         warn(f"the images will be decoded on every run: {error}")
-    return arrays or decode_all(paths, size)
+    return arrays or decode_all(paths, size, white)
 
 
 def read(
@@ -173,18 +205,22 @@ def read(
     size: int,
     limit: int | None,
     data_dir: Path,
+    white: int,
 ) -> Dataset:
-    """The data set whose listings name files under root."""
+    """The data set whose listings name files under root. With a white of 0, they choose theirs."""
     train = sample(train, limit)
     check_size(source, len(train) + len(test), (3, size, size))
     names = [*train.ids.tolist(), *test.ids.tolist()]
     key = digest(f"{source} {root.resolve()} {size} {limit}")
     paths = [os.path.join(root, name) for name in names]
-    arrays = cached(paths, size, data_dir / "cache" / f"{key}.npz")
+    arrays = cached(paths, size, 0, data_dir / "cache" / f"{key}.npz")
+    # Each deep file has chosen a white of its own, but all must have the same one.
+    whites = arrays["whites"].tolist()
+    white = (white or max(whites)) if whites else 0
+    if set(whites) - {white}:
+        arrays = cached(paths, size, white, data_dir / "cache" / f"{key}-{white}.npz")
 
-    for reason in np.unique(arrays["reasons"]):
-        files = [paths[i] for i in arrays["bad"][arrays["reasons"] == reason]]
-        warn(f"skipped {some(files, 5)}: {reason}")
+    report_skipped(source, paths, arrays["bad"], arrays["reasons"])
     good = np.ones(len(names), dtype=bool)
     good[arrays["bad"]] = False
     listed, train, test = train, train[good[: len(train)]], test[good[len(train) :]]
@@ -203,7 +239,22 @@ def read(
         x_test, test_hashes = x_test[kept], test_hashes[kept]
     skipped = [names[i] for i in arrays["bad"]]
     splits = train.filled(x_train, train_hashes), test.filled(x_test, test_hashes)
-    return assemble(*splits, classes, skipped=skipped)
+    return assemble(*splits, classes, skipped=skipped, white=white)
+
+
+def report_skipped(source: str, paths: list[str], bad: np.ndarray, reasons: np.ndarray) -> None:
+    """Name the files that could not be read. If they are many, the rest is no fair sample."""
+    lines = [
+        f"{some([paths[i] for i in bad[reasons == reason]], 5)}: {reason}"
+        for reason in np.unique(reasons)
+    ]
+    if len(bad) > max(len(paths) / 10, 5):
+        raise Mistake(
+            f"{source}: {len(bad):,} of {len(paths):,} images cannot be read; mend them, or move"
+            f" them away. {'. '.join(lines)}"
+        )
+    for line in lines:
+        warn(f"skipped {line}")
 
 
 def named(listing: Listing, classes: list[str]) -> Listing:

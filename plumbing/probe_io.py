@@ -145,10 +145,12 @@ def source_of(domains: dict[str, Dataset], source: str | None) -> Dataset:
     return domains[names[0]]
 
 
-def read_new(
-    path: Path, args: Namespace, classes: list[str], ranges: Tensor | None
-) -> tuple[Dataset, list[str]]:
-    """All samples at this path as one training split, and the label that each came with, or ""."""
+def read_new(path: Path, args: Namespace, known: Dataset) -> tuple[Dataset, list[str]]:
+    """All samples at this path as one training split, and the label that each came with, or "".
+
+    They are scaled like the known data, on which the classifier is fitted.
+    """
+    ranges = known.ranges
     if not path.exists():
         raise Mistake(f"--predict {path} does not exist: {KINDS}")
     is_array = path.is_file() and path.suffix.lower() == ".npz"
@@ -159,9 +161,9 @@ def read_new(
         raise Mistake("this run was trained on a table, so --predict takes x_train in an .npz")
 
     if is_array:
-        dataset, given = read_arrays(path, args.image_size, classes, ranges)
+        dataset, given = read_arrays(path, args.image_size, known.classes, ranges)
     else:
-        dataset, given = read_files(path, args.image_size, classes, Path(args.data_dir))
+        dataset, given = read_files(path, args.image_size, known, Path(args.data_dir))
     for doubt in diagnosis.at_samples(dataset):
         warn(f"{path}: {doubt}")
     if ranges is None:  # equal rows of a table often have different labels
@@ -207,9 +209,7 @@ def read_arrays(
     return dataset, given
 
 
-def read_files(
-    path: Path, size: int, classes: list[str], data_dir: Path
-) -> tuple[Dataset, list[str]]:
+def read_files(path: Path, size: int, known: Dataset, data_dir: Path) -> tuple[Dataset, list[str]]:
     root, names = (path, folders.pictures(path)) if path.is_dir() else (path.parent, [path.name])
     if not names or Path(names[0]).suffix.lower() not in folders.SUFFIXES:
         raise Mistake(f"--predict {path} has no images: {KINDS}")
@@ -217,9 +217,17 @@ def read_files(
     data_dir = data_dir.expanduser()
     folders.keep_out(path.resolve(), {"--data-dir": str(data_dir)})
 
-    files = Listing(np.array(names))
+    files, classes = Listing(np.array(names)), known.classes
     dataset = images.read(
-        f"--predict {path}", root, files, files[:0], [], size=size, limit=None, data_dir=data_dir
+        f"--predict {path}",
+        root,
+        files,
+        files[:0],
+        [],
+        size=size,
+        limit=None,
+        data_dir=data_dir,
+        white=known.white,
     )
     if len(dataset.skipped) > 5:  # the warnings so far have named only five
         warn(f"these files get no prediction: {', '.join(dataset.skipped)}")

@@ -255,7 +255,8 @@ class Run:
     def save(self) -> None:
         if is_main():
             content = {name: part.state_dict() for name, part in self.state.items()}
-            content |= {key: getattr(self.dataset, key) for key in ("shape", "classes", "ranges")}
+            for key in "shape", "classes", "ranges", "white":
+                content[key] = getattr(self.dataset, key)
             content |= {key: getattr(self, key) for key in ("log", "checksum", "code", "seen")}
             content["fingerprint"] = self.model.fingerprint(self.dataset.shape)
             content["args"] = flags.stored(self.args)
