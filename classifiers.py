@@ -159,10 +159,12 @@ def knn(f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Report) -> Tensor:
     """The k nearest training samples vote, each with the weight exp(cosine / 0.1).
 
     k is 200. If a class has fewer samples, larger classes would outvote it. So k is then a third
-    of the smallest class, but at least 5.
+    of the smallest class, but at least 5. Stray classes do not count: those that are ten times
+    smaller than the average, and together hold under 1% of the samples.
     """
-    sizes = y.bincount().cpu()
-    smallest = int(sizes[sizes > 0].min())
+    sizes = y.cpu().unique(return_counts=True)[1].sort().values
+    is_stray = (10 * sizes < len(y) / len(sizes)) & (sizes.cumsum(0) < 0.01 * len(y))
+    smallest = int(sizes[~is_stray].min())
     k = 200 if smallest >= 200 else max(smallest // 3, 5)
     cosines, nearest = neighbours(f, f_test, k, report)
     return f.new_zeros(len(f_test), r).scatter_add(1, y[nearest], (cosines / 0.1).exp())

@@ -4,11 +4,12 @@ The paper's parts (Zhou et al., 2024, Appendix B.2) come first, and ours follow 
 This file imports no other file of the project, so it can be pasted.
 """
 
+import contextlib
 import copy
 import math
 import warnings
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -67,6 +68,15 @@ class Encoder(nn.Module):
     def classifies(self) -> bool:
         """Whether the head gives class scores, and not embeddings."""
         return isinstance(self.head, nn.Linear)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode for a while. Each layer then gets its mode back, so frozen ones stay frozen."""
+        modes = {layer: layer.training for layer in self.modules()}
+        self.eval()
+        yield
+        for layer, mode in modes.items():
+            layer.training = mode
 
     @torch.no_grad()
     def fingerprint(self, shape: Sequence[int]) -> dict[str, Tensor]:
@@ -327,10 +337,13 @@ def read_image(image: Image.Image, side: int) -> Tensor:
         raise ValueError(f"the list must hold PIL images, not {type(image).__name__}")
     if image.mode.startswith(("I", "F")):
         raise ValueError(f"need an 8-bit image, not mode {image.mode}; use probe.py --export")
-    is_turned_tiff = image.format == "TIFF" and image.getexif().get(274, 1) > 4  # the orientation
-    if is_turned_tiff and getattr(image, "filename", ""):  # opened by its path, Pillow scrambles it
-        raise ValueError("open a turned TIFF from a file object: Image.open(open(path, 'rb'))")
-    upright = ImageOps.exif_transpose(image).convert("RGBA")
+    if image.format == "TIFF" and (path := getattr(image, "filename", "")):
+        with Image.open(path) as stored:  # loading an image deletes its tag for the orientation
+            if stored.getexif().get(274, 1) > 4:  # opened by its path, Pillow scrambles such a file
+                raise ValueError("open a turned TIFF as Image.open(open(path, 'rb'))")
+    upright = image.convert("RGBA")
+    with contextlib.suppress(Exception):  # this can fail on odd tags, after turning the image
+        ImageOps.exif_transpose(upright, in_place=True)
     flat = Image.new("RGB", upright.size, "white")
     flat.paste(upright, mask=upright)
     resized = flat.resize((side, side), Image.Resampling.BILINEAR)

@@ -41,18 +41,17 @@ Features = tuple[Tensor, Tensor]  # of the training samples, and of the test sam
 @torch.no_grad()
 def embed(model: Encoder, split: Split) -> Tensor:
     """The backbone's features of these samples, computed in eval mode and in float32."""
-    device, training = next(model.parameters()).device, model.training
-    model.eval()
+    device = next(model.parameters()).device
     size = min(math.ceil(2**18 / math.prod(split.x.shape[1:])), 1024)  # fewer, if images are large
     features = torch.empty(0)
     for start in range(0, max(len(split), 1), size):
         live(f"computing features: {start:,} of {len(split):,}")
-        f = model.backbone(floats(split.x[start : start + size].to(device)))
+        with model.evaluating():
+            f = model.backbone(floats(split.x[start : start + size].to(device)))
         if start == 0:
             features = f.new_empty(len(split), f.shape[1])
         features[start : start + size] = f
     live("")
-    model.train(training)
     if not features.sum(dim=1).isfinite().all():
         raise Mistake("some features are not finite: is the data in the training data's units?")
     return features
@@ -61,10 +60,8 @@ def embed(model: Encoder, split: Split) -> Tensor:
 @torch.no_grad()
 def project(model: Encoder, features: Tensor) -> Tensor:
     """The head's output for these features: embeddings, or a baseline's class scores."""
-    training = model.training
-    z = torch.cat([model.eval().head(f) for f in features.split(4096)])
-    model.train(training)
-    return z
+    with model.evaluating():
+        return torch.cat([model.head(f) for f in features.split(4096)])
 
 
 def evaluate(

@@ -140,7 +140,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         network = DistributedDataParallel(network)  # averages the processes' gradients
         # The second view's pass must not overwrite BatchNorm's buffers. This option has two names.
         network.broadcast_buffers = network.forward_sync_buffers = False
-    dtype = devices.DTYPES[devices.precision(args.precision, device)]
+    dtype = devices.DTYPES[devices.precision_for(model, args)]
     # In fp16, the scaler multiplies the loss so that small gradients do not round to 0.
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
@@ -179,11 +179,11 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.scale(loss).backward()
                 scaler.unscale_(optimizer)
                 # Not in the paper: without a clip, the first steps can collapse the embeddings.
-                nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
+                norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf)
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
-                run.record(loss, terms)
+                run.record(loss, terms, norm)
 
             watched = probe.watch(model, dataset, run)
             # Table 11 averages the accuracy of the last five epochs. Log four of them here. The

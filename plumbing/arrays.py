@@ -198,7 +198,7 @@ def plain_labels(source: str, key: str, y: np.ndarray) -> np.ndarray:
         return np.where(np.isin(y, MISSING), "", y)
     if y.dtype.kind in "iu":
         return y
-    if y.dtype.kind in "bf" and not np.isinf(y).any() and (np.nan_to_num(y) % 1 == 0).all():
+    if y.dtype.kind in "bf" and not np.isinf(y).any() and not np.nan_to_num(np.mod(y, 1)).any():
         numbers, gaps = np.nan_to_num(y).astype(np.int64), np.isnan(y)
         return np.where(gaps, "", numbers.astype(str)) if gaps.any() else numbers
     raise Mistake(f"{source}: {key} must be classes, as integers or strings ('' for no label)")

@@ -1,15 +1,17 @@
 """The device, its precision, and the processes that torchrun starts."""
 
+import copy
 import ctypes
 import os
 import platform
 import sys
+from argparse import Namespace
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from plumbing.errors import Mistake, from_torchrun, is_out_of_memory, warn
 
@@ -50,7 +52,8 @@ def choose(name: str) -> torch.device:
     if name != "cuda":
         return torch.device(name)
     if from_torchrun("LOCAL_WORLD_SIZE", 1) > (gpus := torch.cuda.device_count()):
-        raise Mistake(f"there are more processes than GPUs: use --nproc-per-node {gpus}")
+        remedy = f"use --nproc-per-node {gpus}, or --device cpu"
+        raise Mistake(f"there are more processes than GPUs: {remedy}")
     device = torch.device("cuda", from_torchrun("LOCAL_RANK", 0))
     torch.cuda.set_device(device)
     if not has_kernels(device):
@@ -84,6 +87,32 @@ def precision(asked: str, device: torch.device) -> str:
     if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
         return "bf16"
     return "fp32"
+
+
+def precision_for(model: nn.Module, args: Namespace) -> str:
+    """The precision in which this model trains.
+
+    On a CPU, a strided convolution of a 1 x 1 map gets a wrong gradient in bf16 (torch 2.14). So
+    auto takes fp32 if the views are small enough to shrink to that.
+    """
+    device = next(model.parameters()).device
+    chosen = precision(args.precision, device)
+    if (args.precision, chosen, device.type) == ("auto", "bf16", "cpu"):
+        side = max(round(args.view_scale * args.image_size), 2)
+        return "fp32" if 1 in strided_inputs(model, side) else chosen
+    return chosen
+
+
+@torch.no_grad()
+def strided_inputs(model: nn.Module, side: int) -> list[int]:
+    """For an image of this side, the sides of the maps that reach the strided convolutions."""
+    twin, sides = copy.deepcopy(model).eval(), []
+    strided = [c for c in twin.modules() if isinstance(c, nn.Conv2d) and c.stride != (1, 1)]
+    for conv in strided:
+        conv.register_forward_pre_hook(lambda _, inputs: sides.append(inputs[0].shape[-1]))
+    if strided:
+        twin(torch.zeros(1, 3, side, side))
+    return sides
 
 
 def layout(device: torch.device) -> torch.memory_format:

@@ -70,7 +70,8 @@ def report(result: dict[str, Any]) -> None:
     """Print a result, and warn if its adaptation has failed."""
     say(summary(result))
     for pair, mismatch in result.get("mismatch", {}).items():
-        if mismatch > LARGE_MISMATCH:
+        is_refuted = result["pairs"].get(pair, 0) > 100 * (1 - mismatch)  # by the target's labels
+        if mismatch > LARGE_MISMATCH and not is_refuted:
             mismatch = round(mismatch, 2)
             warn(
                 f"{pair} has a mismatch of {mismatch:.2f}. If each class is as common in the target"

@@ -5,6 +5,7 @@ import importlib.util
 import shutil
 import socket
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ def open_splits(name: str, root: Path, download: bool) -> dict[str, np.ndarray]:
     """The arrays x_train, y_train, x_test and y_test. Labels are digits or class names."""
     source: Any = SOURCES[name][0]
     arrays = {}
+    # numpy 2.4 warns of how CIFAR's files were written (pytorch/vision#9340).
+    warnings.filterwarnings("ignore", r"dtype\(\): align")
     for split in "train", "test":
         if name == "svhn":
             part = source(root, split=split, download=download)
@@ -65,8 +68,11 @@ def download(name: str, root: Path) -> dict[str, np.ndarray]:
     remedy = f"put {archive or ' and '.join(parts)} into {root} (--data-dir)"
     print(f"downloading {name}; if you have it already, {remedy}", flush=True)
     try:
-        if (root / archive).is_file():
-            shutil.copyfile(root / archive, staging / archive)
+        # Use the archives that the user has brought. torchvision checks them, and unpacks them.
+        for file in root.glob(archive or f"{parts[0]}/raw/*.gz"):
+            copy = staging / file.relative_to(root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
         # Move torchvision's progress bar to stdout, so that stderr holds only our errors.
         with contextlib.redirect_stderr(sys.stdout), time_limit():
             if archive:

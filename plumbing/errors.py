@@ -46,9 +46,9 @@ def some(items: list[str] | list[int], most: int = 10) -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA has a class for this error. The CPU's allocator is known by its text."""
-    is_cpus = "DefaultCPUAllocator" in str(error)
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_cpus
+    """Only CUDA has a class for this error. Those of the CPU and MPS are known by their text."""
+    has_text = "DefaultCPUAllocator" in str(error) or "MPS backend out of memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or has_text
 
 
 def launch(main: Callable[[], object]) -> None:

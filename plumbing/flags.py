@@ -187,7 +187,7 @@ def training(
     add(
         "--precision",
         "auto",
-        "auto is bf16 where the hardware has it, fp16 on older GPUs, and fp32 elsewhere",
+        "auto is bf16 on recent NVIDIA GPUs and x86 CPUs, fp16 on older GPUs, and else fp32",
         choices=["auto", "fp32", "bf16", "fp16"],
     )
     add("--compile", False, "compile the step, which takes a while to start", action="store_true")

@@ -6,7 +6,7 @@ import platform
 import time
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ import torch
 import torchvision
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
-from torch.optim.swa_utils import update_bn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from plumbing import VERSION, checkpoints, devices, diagnosis, display, flags, resuming, splits
 from plumbing.dataset import Dataset, Split, checksum, floats, random_part
@@ -47,7 +47,7 @@ class Run:
         self.args, self.dataset, self.train, self.views = args, dataset, train, views
         self.state, self.model, self.out = state, state["model"], Path(args.out)
         self.device = train.x.device
-        self.precision = devices.precision(args.precision, self.device)
+        self.precision = devices.precision_for(self.model, args)
         self.checksum, self.code = checksum(dataset), resuming.code(Path(script))
         self.lock = FileLock(self.out / ".lock", timeout=0)  # freed when the process ends
         self.log: list[dict[str, float]] = []  # an entry for each finished epoch
@@ -57,6 +57,7 @@ class Run:
         self.steps = len(train) // args.batch_size  # in an epoch
         self.step = 0  # of this epoch
         self.sums: dict[str, Tensor] = {}  # over this epoch's steps
+        self.norms = torch.zeros((), device=self.device)  # the sum of all gradients' norms
         self.saved = -math.inf  # when the checkpoint was last written
         self.warned: set[str] = set()
 
@@ -130,7 +131,7 @@ class Run:
         if args.epochs == 0 and not args.init:
             # Give BatchNorm the data's statistics, so that the untrained network gets a fair test.
             rows = torch.randperm(len(x))[: self.steps * args.batch_size].view(self.steps, -1)
-            update_bn((floats(x[batch.to(self.device)]) for batch in rows), self.model)
+            self.measure_statistics(x[batch.to(self.device)] for batch in rows)
         if args.epochs == 0:
             self.save()
 
@@ -172,20 +173,22 @@ class Run:
 
     # ---- After each step and each epoch
 
-    def record(self, loss: Tensor, terms: dict[str, Tensor]) -> None:
+    def record(self, loss: Tensor, terms: dict[str, Tensor], gradient_norm: Tensor) -> None:
         """Add a step to the epoch's sums. Reading them stalls a GPU, so we do it once a second."""
         for key, value in {"loss": loss.detach(), **terms}.items():
             self.sums[key] = self.sums.get(key, 0) + value  # a copy, as CUDA graphs reuse outputs
+        if self.precision != "fp16":  # there the scaler expects overflows, and skips those steps
+            self.norms += gradient_norm
         self.step += 1
         if self.step == self.steps or time.perf_counter() > self.looked + 1:
             self.show_progress()
         if self.step == self.steps and self.statistics_lag():
             x = random_part(self.train, 8 * self.args.batch_size).x
-            update_bn(map(floats, x.tensor_split(len(x) // self.args.batch_size)), self.model)
+            self.measure_statistics(x.tensor_split(len(x) // self.args.batch_size))
 
     def show_progress(self) -> None:
         mean = self.sums["loss"].item() / self.step
-        self.check_finite(math.isfinite(mean))
+        self.check_finite(math.isfinite(mean + self.norms.item()))
         now, args = time.perf_counter(), self.args
         pace = (now - self.looked) / (self.step - self.step_looked)  # seconds a step
         left = pace * ((args.epochs - self.epoch) * self.steps - self.step)
@@ -208,6 +211,19 @@ class Run:
         """
         is_short = self.args.epochs * self.steps < SHORT_RUN
         return is_short and (self.convolves or self.model.classifies)
+
+    @torch.no_grad()
+    def measure_statistics(self, batches: Iterable[Tensor]) -> None:
+        """Measure BatchNorm's statistics. Frozen layers, which are in eval mode, keep theirs."""
+        norms = [layer for layer in self.model.modules() if isinstance(layer, _BatchNorm)]
+        momenta = {layer: layer.momentum for layer in norms if layer.training}
+        for layer in momenta:
+            layer.reset_running_stats()
+            layer.momentum = None  # a plain average, and not a moving one
+        for x in batches:
+            self.model(floats(x))
+        for layer, momentum in momenta.items():
+            layer.momentum = momentum
 
     def end_epoch(self, **accuracies: float) -> None:
         """Log the epoch, and write the checkpoint if one is due."""
@@ -239,7 +255,7 @@ class Run:
     def check_finite(self, finite: bool) -> None:
         if not finite:
             live("")
-            problem = f"the loss or a weight is not finite in epoch {self.epoch + 1}"
+            problem = f"the loss, a gradient or a weight is not finite in epoch {self.epoch + 1}"
             kept = "; the last good checkpoint is kept" if self.log else ""
             cure = diagnosis.cure_for_nan(self.dataset, self.precision)
             raise Mistake(f"{problem}{kept}; {cure}")
