@@ -3,6 +3,7 @@
 import re
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -63,11 +64,12 @@ def test_grey_images_may_have_a_channel_axis_or_none():
         ("x_train", np.concatenate([X, X[..., :1]], axis=3)),
         ("y_train", np.eye(4)[Y]),
         ("y_train", Y.astype(object)),
+        ("y_train", Y.astype(np.dtypes.StringDType())),
     ],
 )
 def test_another_form_gets_the_line_of_numpy_that_mends_it(key, wrong):
     line = refusal("train_ssl", "--dataset", save_images("a.npz", **{key: wrong}))
-    mended, clean = read(**{key: eval(line.split("save ")[-1], {key: wrong})}), read()
+    mended, clean = read(**{key: eval(line.split("save ")[-1], {key: wrong, "np": np})}), read()
     assert torch.equal(mended.train.x, clean.train.x) and torch.equal(mended.train.y, clean.train.y)
 
 
@@ -110,14 +112,26 @@ def test_an_npz_past_the_limit_is_refused_from_its_header():
     assert "28.6 GiB" in refusal("train_ssl", "--dataset", "big.npz")
 
 
-def test_a_csv_gets_a_line_of_numpy_that_works():
-    Path("my table.csv").write_text('\ufeffa,b,kind\r\n1,2.5,"x, y"\r\n3,4,C#\r\n', "utf-8")
+@pytest.mark.parametrize(
+    "text",
+    [
+        '\ufeffa,b,kind\r\n1,2.5,"x, y"\r\n3,4,C#\r\n',
+        "a;b;kind\n1;2,5;x, y\n3;4;C#\n",
+        "a\tb\tkind\n1\t2.5\tx, y\n3\t4\tC#\n",
+    ],
+)
+def test_a_csv_gets_a_line_of_numpy_that_works(text):
+    Path("my table.csv").write_bytes(text.encode())
     exec(refusal("train_ssl", "--dataset", "my table.csv").split("column: ")[1], {"np": np})
     table = np.load("table.npz")
-    assert table["x_train"].tolist() == [[1, 2.5], [3, 4]] and list(table["y_train"]) == [
-        "x, y",
-        "C#",
-    ]
+    assert table["x_train"].tolist() == [[1, 2.5], [3, 4]]
+    assert table["y_train"].tolist() == ["x, y", "C#"]
+
+
+def test_an_npz_that_does_not_fit_in_memory_is_named(monkeypatch):
+    monkeypatch.setattr(np, "load", mock.Mock(side_effect=MemoryError("3 GiB")))
+    line = refusal("train_ssl", "--dataset", save_images("a.npz"))
+    assert "a.npz" in line and "3 GiB" in line and "--limit" not in line
 
 
 def test_an_archive_or_an_npy_gets_advice():
@@ -157,11 +171,11 @@ def test_a_table_of_negative_integers_trains(views):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_table_gets_an_mlp_and_dacl_in_every_script(script):
+def test_a_table_gets_an_mlp_and_dacls_binary_mix_in_every_script(script):
     both = [table(), table("u.npz", seed=1)]
     where = ["--domains", *both] if script == "train_uda" else ["--dataset", both[0]]
     result = train(script, *where, *SMALL)
-    assert (result["args"]["arch"], result["args"]["views"]) == ("mlp", "dacl")
+    assert (result["args"]["arch"], result["args"]["views"]) == ("mlp", "binary")
     assert result.get("linear", result.get("average")) > 75
 
 

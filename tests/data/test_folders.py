@@ -3,16 +3,15 @@
 import errno
 import os
 import shutil
-import struct
 import unicodedata
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from helpers import QUICK, SCRIPTS, log, posix, refusal, run, save_folder, snapshot, train
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 import data
 import train_ssl
@@ -26,97 +25,13 @@ def load(folder, *flags):
     return data.load(args.dataset, args)
 
 
-def quarters(colours, dtype=np.uint8):
-    return np.array(colours, dtype).reshape(2, 2, -1).repeat(32, 0).repeat(32, 1).squeeze()
-
-
-COLOUR = quarters([[200, 30, 30], [30, 200, 30], [30, 30, 200], [255, 255, 255]])
-GREY = quarters([0, 60, 130, 255])
-
-
-def rotated(path):
-    exif = Image.Exif()
-    exif[0x0112] = 6  # a viewer turns it clockwise
-    Image.fromarray(np.rot90(COLOUR)).save(path, exif=exif, quality=98)
-
-
-def palette(path):
-    image = Image.fromarray(quarters([0, 1, 2, 3])).convert("P")
-    image.putpalette([200, 30, 30, 30, 200, 30, 30, 30, 200, 0, 0, 0])
-    image.save(path, transparency=3)
-
-
-def saver(array, mode=None, **options):
-    image = Image.fromarray(array)
-    return lambda path: (image.convert(mode) if mode else image).save(path, quality=98, **options)
-
-
-def mistyped(path):
-    """Orientation 6, beside a resolution that is stored as text."""
-    tags = struct.pack("<HHI4s", 274, 3, 1, b"\6") + struct.pack("<HHI4s", 282, 2, 3, b"72")
-    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4)
-    Image.fromarray(np.rot90(COLOUR)).save(path, exif=exif, quality=98)
-
-
-def tiff(pixels, bits, photometric):
-    """A grey TIFF of 64 x 64, in forms that Pillow does not write."""
-    digits = np.unpackbits(pixels.astype(">u2")[..., None].view(np.uint8), axis=2)[..., -bits:]
-    body = np.packbits(digits).tobytes() if bits == 12 else pixels.astype("<u2").tobytes()
-    tags = {256: 64, 257: 64, 258: bits, 259: 1, 262: photometric, 273: 110, 278: 64}
-    fields = [struct.pack("<HHII", tag, 4, 1, v) for tag, v in (tags | {279: len(body)}).items()]
-    return lambda path: path.write_bytes(
-        b"II*\0\x08\0\0\0\x08\0" + b"".join(fields) + bytes(4) + body
-    )
-
-
-HISTORY = PngImagePlugin.PngInfo()
-HISTORY.add_itxt("XML:com.adobe.xmp", "<li>edit</li>" * 100_000, zip=True)
-RGBA = quarters([[200, 30, 30, 255], [30, 200, 30, 255], [30, 30, 200, 255], [0, 0, 0, 0]])
-FILES = {
-    "IMG_1.JPG": (saver(COLOUR), COLOUR),
-    "n01.JPEG": (saver(COLOUR.repeat(9, 0).repeat(5, 1)), COLOUR),
-    "café au lait.Bmp": (saver(COLOUR), COLOUR),
-    "a.tiff": (saver(COLOUR), COLOUR),
-    "a.webp": (saver(COLOUR, lossless=True), COLOUR),
-    "really-a-png.jpg": (saver(COLOUR, format="PNG"), COLOUR),
-    "cmyk.jpg": (saver(COLOUR, "CMYK"), COLOUR),
-    "rgba.png": (saver(RGBA), COLOUR),
-    "palette.png": (palette, COLOUR),
-    "phone.jpg": (rotated, COLOUR),
-    "phone.png": (rotated, COLOUR),
-    "grey.png": (saver(GREY), GREY),
-    "grey-alpha.png": (saver(quarters([[0, 255], [60, 255], [130, 255], [0, 0]])), GREY),
-    "16-bit.png": (saver(GREY.astype(np.uint16) * 257), GREY),
-    "16-bit.tif": (saver((GREY.astype(np.uint16) * 257).astype(">u2")), GREY),
-    "16-bit-clear.png": (saver(quarters([0, 15420, 33410, 7], np.uint16), transparency=7), GREY),
-    "float.tif": (saver(GREY / np.float32(255)), GREY),
-    "12-bit.tif": (tiff(GREY * (4095 / 255), 12, photometric=1), GREY),
-    "min-is-white.tif": (tiff(65535 - GREY * 257.0, 16, photometric=0), GREY),
-    "mistyped.jpg": (mistyped, COLOUR),
-    "history.png": (saver(COLOUR, pnginfo=HISTORY), COLOUR),
-    "a.avif": (saver(COLOUR), COLOUR),
-    "a.jp2": (saver(COLOUR), COLOUR),
-    "a.tga": (saver(COLOUR), COLOUR),
-}
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_an_ordinary_file_gives_the_picture_that_a_viewer_shows(name):
-    if Path(name).suffix.lower() not in Image.registered_extensions():
-        pytest.skip("this Pillow lacks the format")
-    save, shown = FILES[name]
-    Path("photos").mkdir()
-    save(Path("photos", name))
-    (image,) = load("photos").train.x
-    centres = image.permute(1, 2, 0)[4::8, 4::8].numpy().astype(int)
-    assert np.abs(centres - np.atleast_3d(shown)[16::32, 16::32]).max() <= 3
-
-
 @posix
 def test_litter_is_no_class_and_no_sample(capsys):
     clean = load(save_folder("photos", {"a": 12, "b": 12}))
     save_folder("photos", {".ipynb_checkpoints": 1, "a/.thumbnails": 1, "__MACOSX/a": 1})
-    save_folder("photos", {"a/@eaDir/0-0.png": 1, "#recycle/b": 1, "$RECYCLE.BIN": 1})
+    save_folder(
+        "photos", {"a/@eaDir/0-0.png": 1, "#recycle/b": 1, "$RECYCLE.BIN": 1, "lost+found": 1}
+    )
     for name in ".DS_Store", "a/._a.jpg", "a/Thumbs.db", "b/notes.txt", "README.md":
         Path("photos", name).write_text("litter")
     Path("photos/a/loop").symlink_to(".")
@@ -165,7 +80,7 @@ def test_classes_are_matched_by_name(capsys):
         ("train/a train/b test val/b", "a b", (20, 10), "test is not used"),
         ("train/a train/b eval/a", "a b", (18, 2), "eval is not used"),
         ("train/a train/b test", "a b", (20, 10), "no accuracy"),
-        ("my_train/a my_test/a", "my_test my_train", (18, 2), "count as classes"),
+        ("my_train/a my_test/a", "my_test my_train", (18, 2), "no accuracy"),
         (". a b c", "a b c", (27, 3), "left out 10 images"),
         (". edited", "", (20, 0), "counts as unlabelled"),
         ("images", "", (10, 0), "only one class"),
@@ -238,13 +153,27 @@ def test_a_run_folder_without_locks_gets_one_line(monkeypatch):
     assert "cannot lock out" in line and "--out" in line
 
 
-def test_many_files_that_fail_for_one_reason_make_one_line(capsys):
-    save_folder("photos", {".": 3})
-    for i in range(30):
-        Path(f"photos/{i}.heic").write_bytes(b"....ftypheic" + bytes(i))
-    assert len(load("photos").skipped) == 30
+def test_many_files_that_fail_for_one_reason_make_one_line_and_over_a_tenth_stop_the_run(capsys):
+    for i in range(8):
+        Path(save_folder("photos", {".": 72}), f"{i}.heic").write_bytes(b"....ftypheic" + bytes(i))
+    assert len(load("photos").skipped) == 8
     (line,) = capsys.readouterr().err.splitlines()
-    assert "and 25 more" in line and "HEIC" in line
+    assert "and 3 more" in line and "HEIC" in line
+    Path("photos/0-0.png").unlink()
+    assert "8 of 79 images cannot be read" in refusal("train_ssl", "--dataset", "photos")
+
+
+@posix
+@pytest.mark.parametrize("link", ["test", "train/c"])
+def test_a_dead_link_in_place_of_a_split_or_a_class_stops_the_run(link):
+    Path(save_folder("photos", {"train/a": 9, "train/b": 9}), link).symlink_to("/no/such/disk")
+    assert f"lead nowhere: {link}/" in refusal("train_ssl", "--dataset", "photos")
+
+
+def test_an_image_that_does_not_fit_in_memory_is_named_and_not_skipped(monkeypatch):
+    monkeypatch.setattr(Image, "open", mock.Mock(side_effect=MemoryError))
+    line = refusal("train_ssl", "--dataset", save_folder("photos", {".": 2}))
+    assert "0-0.png" in line and "memory" in line
 
 
 def failing(number):
@@ -258,7 +187,7 @@ def test_a_file_that_failed_in_passing_is_tried_again(monkeypatch):
     real = images.decode
     with monkeypatch.context() as patch:
         flaky = failing(errno.EIO)
-        patch.setattr(images, "decode", lambda p, size: flaky() if "0-1" in p else real(p, size))
+        patch.setattr(images, "decode", lambda p, *rest: flaky() if "0-1" in p else real(p, *rest))
         assert load(save_folder("photos", {".": 5})).skipped == ["0-1.png"]
     assert len(load("photos").train) == 5
 
@@ -349,32 +278,10 @@ def test_the_cache_notices_every_change_and_the_folder_is_never_written(capsys):
 def test_a_class_whose_files_all_fail_is_no_class(readable, classes, capsys):
     save_folder("phone", dict.fromkeys(readable, 10))
     Path("phone/b").mkdir()
-    for i in range(10):
+    for i in range(5):
         Path(f"phone/b/{i}.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     dataset = load("phone")
     assert dataset.classes == classes and dataset.testable == bool(classes)
     assert "convert these files to JPEG" in capsys.readouterr().err
     for split in (dataset.train, dataset.test) if classes else ():
         assert [classes[y] for y in split.y] == [name[0] for name in split.ids]
-
-
-def test_a_tiff_that_is_stored_turned_gives_the_upright_picture():
-    upright = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 40), dtype="uint8"))
-    upright.save("upright.png")
-    upright.rotate(90, expand=True).save("sideways.tif", tiffinfo={274: 6})
-    assert (images.decode("sideways.tif", 16)[0] == images.decode("upright.png", 16)[0]).all()
-
-
-@pytest.mark.parametrize(
-    ("system", "threads", "files", "workers"),
-    [
-        ("linux", 2, 50_000, 2),
-        ("linux", 64, 50_000, 8),
-        ("darwin", 8, 1000, 0),
-        ("linux", 1, 99, 0),
-    ],
-)
-def test_decoding_starts_no_more_workers_than_pay_off(system, threads, files, workers, monkeypatch):
-    monkeypatch.setattr(images, "sys", SimpleNamespace(platform=system))
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    assert images.count_workers(files) == workers

@@ -8,6 +8,7 @@ import http.server
 import io
 import pickle
 import re
+import shutil
 import socket
 import struct
 import tarfile
@@ -163,10 +164,11 @@ def test_a_truncated_file_that_torchvision_would_trust_is_fetched_again(server, 
     assert len(load("usps").train) == 20
 
 
-def test_an_archive_that_the_user_brought_is_not_downloaded(server, monkeypatch):
-    publish("cifar10", server[0], monkeypatch)
-    Path("served").rename("datasets")
-    assert len(load("cifar10").train) == 20 and not server[1]
+@pytest.mark.parametrize(("name", "place"), [("cifar10", "."), ("mnist", "MNIST/raw")])
+def test_an_archive_that_the_user_brought_is_not_downloaded(name, place, server, monkeypatch):
+    publish(name, server[0], monkeypatch)
+    shutil.copytree("served", Path("datasets", place))
+    assert len(load(name).train) == 20 and not server[1]
 
 
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])

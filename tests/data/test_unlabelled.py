@@ -51,11 +51,30 @@ def test_rows_labelled_with_nothing_or_minus_one_have_no_label(y, capsys):
     assert ("-1 is read as no label" in capsys.readouterr().err) == (y[-1] != "")
 
 
-@pytest.mark.parametrize("labels", [[-1, 1], [-1, 0, 1], [-2, -1, 0, 1, 2]])
+@pytest.mark.parametrize("labels", [[-1, 1], [-2, -1, 0, 1, 2]])
 def test_minus_one_stays_a_class_among_signed_labels(labels, capsys):
     dataset = load(save_images("a.npz", y_train=np.resize(labels, 64), x_test=None, y_test=None))
     assert dataset.classes == list(map(str, labels)) and dataset.unlabelled is None
-    assert "-1 is read as a class" in capsys.readouterr().err
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "classes"), [("'minus'", ["0", "1", "minus"]), ("''", ["0", "1"])]
+)
+def test_labels_of_minus_one_zero_and_one_are_refused_with_advice_for_either_meaning(name, classes):
+    y, no_test = np.resize([-1, 0, 1], 64), {"x_test": None, "y_test": None}
+    line = refusal("train_sup", "--dataset", save_images("a.npz", y_train=y, **no_test))
+    advice = line.split("save ")[1].split(". For")[0].replace("'minus'", name)
+    assert load(save_images("b.npz", y_train=eval(advice), **no_test)).classes == classes
+
+
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_gaps_in_labels_stay_gaps_through_our_advice(gap):
+    y_train = np.where(FEW, Y.astype(str).astype(object), gap)
+    line = refusal("train_sup", "--dataset", save_images("a.npz", y_train=y_train))
+    dataset = load(save_images("b.npz", y_train=eval(line.split("save ")[-1])))
+    assert dataset.classes == list("0123") and len(dataset.unlabelled) == 40
+    assert len(load(save_images("c.npz", y_train=np.where(FEW, Y, np.nan))).unlabelled) == 40
 
 
 def test_nothing_is_tested_on_a_row_without_a_label():

@@ -48,13 +48,13 @@ def test_clean_data_raises_no_alarm(x, y, warnings):
     assert warnings(x, y) == ""
 
 
-@pytest.mark.parametrize("cause", ["16-bit", "transparent"])
+@pytest.mark.parametrize("cause", ["little of their range", "transparent"])
 def test_blank_images_are_counted_with_their_likely_cause(cause, warnings):
     save_folder("photos", {".": 6})
     for i, image in enumerate(textures(4)[0]):
         white = np.dstack([np.full_like(image, 255), image[..., 0]])
-        dim = image[..., 0].astype(np.uint16) + 130
-        Image.fromarray(dim if cause == "16-bit" else white).save(Path("photos", f"{i}.png"))
+        dim = image[..., 0] // 40
+        Image.fromarray(white if cause == "transparent" else dim).save(Path("photos", f"{i}.png"))
     (line,) = warnings(path="photos").splitlines()
     assert "4 of 10 images are blank" in line and cause in line
 
@@ -79,9 +79,9 @@ def test_labels_that_may_not_be_classes_get_a_warning(y, warnings):
 
 
 @pytest.mark.parametrize("names", ["train_images test_images", "trainA testA", "Train2017 val2017"])
-def test_classes_that_look_like_splits_get_a_warning(names, warnings):
+def test_classes_that_look_like_splits_get_no_accuracy(names, warnings):
     folder = save_folder("photos", dict.fromkeys(names.split(), 5))
-    assert "look like splits" in warnings(path=folder)
+    assert "look like splits" in warnings(path=folder) and not load(folder).testable
 
 
 def test_an_accuracy_comes_with_its_test_samples_and_a_dominant_class():

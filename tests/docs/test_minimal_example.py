@@ -1,4 +1,4 @@
-"""examples/minimal.py, pasted as a notebook's cell."""
+"""examples/minimal.py and the README's step, pasted as a notebook's cell."""
 
 import re
 from types import SimpleNamespace
@@ -9,9 +9,13 @@ import torch
 import torchvision
 from helpers import ROOT
 
-from specl import spectral_loss
+import augment
+import data
+from model import Encoder
+from specl import diagnostics, spectral_loss
 
 SOURCE = (ROOT / "examples/minimal.py").read_text("utf-8")
+README = (ROOT / "README.md").read_text("utf-8").split("```python")[1].split("```")[0]
 
 
 @pytest.mark.parametrize(("tau", "mu"), [(0, 10), (0.5, 10), (1, 2)])
@@ -41,7 +45,20 @@ def test_it_gains_three_points_on_the_demos_images(monkeypatch, capsys):
 def test_its_loss_and_the_readmes_are_finite_for_a_zero_row_in_fp16():
     z1, z2 = torch.eye(3, 4).half(), torch.zeros(3, 4).half()
     exec(SOURCE, cell := {"__name__": "pasted"})
-    readme = (ROOT / "README.md").read_text("utf-8").split("```python")[1].split("```")[0]
-    exec(readme, cell := cell | dict(z1=z1, z2=z2, tau=0.5, mu=10))
-    for loss in cell["loss"], cell["spectral_loss"](z1, z2, 0.5, 10):
-        torch.testing.assert_close(loss, spectral_loss(z1, z2, tau=0.5))
+    exec(README, cell)
+    network = torch.nn.Linear(4, 4, bias=False).half()
+    torch.nn.init.eye_(network.weight)
+    step = cell["train_step"](network, torch.optim.SGD(network.parameters()), z1, z2)
+    for loss in step, cell["spectral_loss"](z1, z2, 0.5, 10):
+        assert float(loss) == pytest.approx(spectral_loss(z1, z2, tau=0.5).item())
+
+
+def test_the_readmes_step_does_not_collapse_under_plain_sgd():
+    exec(README, cell := {})
+    torch.manual_seed(0)
+    images, network = data.demo("demo", 12, 2048).train.x / 255, Encoder("pooled", width=32)
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9)
+    for x in images.split(128) * 2:
+        views = augment.simsiam(x), augment.simsiam(x)
+        cell["train_step"](network, optimizer, *views)
+    assert diagnostics(*map(network, views))["rank"] > 10  # without the clip, it is about 3

@@ -1,15 +1,22 @@
 import json
+import re
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import (
+    ENV,
     QUICK,
+    ROOT,
     SCRIPTS,
     finish,
     log,
     on_images,
+    posix,
     run,
     same_weights,
     save_folder,
@@ -53,6 +60,22 @@ def test_two_processes_decode_once_and_learn_as_one_does_and_their_checkpoint_op
     assert two["hardware"]["processes"] == 2 and two["linear"] >= one["linear"] - 10
     assert log("two")[-1]["loss"] == pytest.approx(log()[-1]["loss"], abs=0.2)
     assert run("probe", "--checkpoint", "two").stdout.splitlines()[-1] in done.stdout
+
+
+@posix
+def test_the_docs_command_for_several_machines_joins_two_agents():
+    page = (ROOT / "docs/usage.md").read_text("utf-8")
+    (options,) = re.findall(r"^torchrun (--nnodes .*) train_ssl.py", page, re.M)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    options = options.replace("first-machine:29400", address).replace("gpu", "1").split()
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
+    script = [ROOT / "train_ssl.py", *map(str, on_images("train_ssl")), "--out", "out"]
+    command = [*launcher, *options, *script]
+    agents = [subprocess.Popen(command, env=ENV, stdout=subprocess.PIPE, text=True) for _ in "ab"]
+    said = "".join(finish(agent).stdout for agent in agents)
+    assert [agent.returncode for agent in agents] == [0, 0] and said.count("views tested") == 1
+    assert json.loads(Path("out/result.json").read_text())["hardware"]["processes"] == 2
 
 
 def test_the_processes_shares_make_up_the_batches_of_one_process(monkeypatch):

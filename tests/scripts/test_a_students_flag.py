@@ -22,7 +22,7 @@ def test_it_does_not_stop_the_runs_begun_without_it():
     with interrupted_after(1):
         run(with_flag("pass"), *flags)
     script = with_flag('add("--gamma", 2, "")')
-    assert "--gamma 2 (now 3)" in run(script, *flags, "--gamma", 3).stderr
+    assert "add --gamma 2 " in run(script, *flags, "--gamma", 3).stderr
     assert "continuing" in run(script, *flags).stdout
 
 
@@ -49,7 +49,7 @@ def test_it_may_have_any_name_that_the_script_does_not_define(script, name):
     trained = run(mine, *command, 3)
     assert "no effect" not in trained.stderr
     assert "already finished" in run(mine, *command, 3).stdout
-    assert f"--{name} 3 (now 4)" in run(mine, *command, 4).stderr
+    assert f"add --{name} 3 " in run(mine, *command, 4).stderr
     probed = run("probe", "--checkpoint", "out").stdout
     assert probed[probed.index("test accuracy") :] in trained.stdout
     assert run("experiments/figures", "--runs", "out").returncode == 0

@@ -47,7 +47,10 @@ def test_a_target_may_lack_classes_of_the_source():
     x, y = textures(64, seed=1)
     np.savez("few.npz", x_train=x[y > 1], y_train=y[y > 1])
     flags = ["--domains", "few.npz", save_images("a.npz"), *QUICK, "--epochs", 6]
-    assert train("train_uda", *flags, "--source", "a")["pairs"]["a->few"] == 100
+    done = run("train_uda", *flags, "--source", "a", "--out", "out")
+    result = train("train_uda", *flags, "--source", "a")
+    assert result["pairs"]["a->few"] == 100 and result["mismatch"]["a->few"] >= 0.5
+    assert "mismatch" not in done.stderr  # the target's own labels refute that warning
     assert "few lacks: 0, 1" in refusal("train_uda", *flags, "--source", "few")
 
 

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -72,7 +73,7 @@ def test_a_finished_run_repeats_its_result_and_refuses_other_flags_or_data():
     again = run("train_ssl", *flags)
     assert again.returncode == 0 and again.stdout.splitlines()[-2] in first.stdout
     line = refusal("train_ssl", *flags, "--tau", 0.1, "--weight-decay", 0)
-    assert "--tau 0.5 (now 0.1)" in line and "--weight-decay" in line
+    assert "--tau 0.5" in line and "--weight-decay" in line
     assert "train_ssl.py" in refusal("train_sup", *flags)
     save_images("a.npz", seed=5)
     assert "data has changed" in refusal("train_ssl", *flags)
@@ -132,3 +133,16 @@ def test_a_bad_checkpoint_gets_one_line_and_is_left_alone(spoil, words):
     assert words in refusal("train_ssl", *flags, "--out", "out")
     assert words in refusal("probe", "--checkpoint", "out")
     assert snapshot("out") == before and not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+    ],
+)
+def test_too_little_memory_on_any_device_gets_one_line(error, monkeypatch):
+    monkeypatch.setattr("specl.spectral_loss", mock.Mock(side_effect=error))
+    assert "--batch-size" in refusal("train_ssl", *on_images("train_ssl"))

@@ -90,6 +90,15 @@ def test_knn_equals_a_vote_counted_one_by_one():
         torch.testing.assert_close(votes, expected, rtol=1e-4, atol=0)
 
 
+def test_a_stray_class_of_two_does_not_change_the_votes_for_the_others():
+    (f, y), (f_test, _) = blobs(900, 0), blobs(30, 1)
+    f_more, y_more = torch.cat([f, -f_test.mean(dim=0).expand(2, -1)]), F.pad(y, (0, 2), value=3)
+    expected = probe.knn(f, y, f_test, 3, str)
+    torch.testing.assert_close(
+        probe.knn(f_more, y_more, f_test, 4, str)[:, :3], expected, rtol=0.05, atol=2
+    )
+
+
 def test_a_large_class_does_not_outvote_small_ones():
     (f, y), (f_test, y_test) = blobs(450, 0), blobs(300, 1)
     kept = (y == 0) | (torch.arange(450) < 45)  # 150, 15 and 15

@@ -1,6 +1,7 @@
 """model.load gives the features of probe.py --export, and the docs' programs run."""
 
 import re
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,10 @@ def test_ordinary_images_get_the_features_of_the_export(script, flags):
     turned = Image.Exif()
     turned[274] = 6
     Image.fromarray(pixels[..., :3]).save("mine/phone.jpg", exif=turned)
+    # The same orientation, beside a resolution that is stored as text.
+    tags = struct.pack("<HHI4s", 274, 3, 1, b"\6") + struct.pack("<HHI4s", 282, 2, 3, b"72")
+    mistyped = b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4)
+    Image.fromarray(pixels[..., :3]).save("mine/mistyped.jpg", exif=mistyped)
     Image.fromarray(pixels).convert("CMYK").save("mine/print.jpg")
 
     exported, encoder = export("--dataset", "mine"), model.load("out")
@@ -66,6 +71,7 @@ def test_a_wrong_kind_of_input_is_told_what_is_expected():
             encoder(wrong)
     Image.new("L", (4, 6)).save("turned.tif", tiffinfo={274: 6})
     with Image.open("turned.tif") as turned:
+        turned.load()  # which deletes the tag
         for item, words in ("a.png", "PIL"), (Image.new("I;16", (4, 4)), "8-bit"), (turned, "TIFF"):
             with pytest.raises(ValueError, match=words):
                 encoder([item])

@@ -62,16 +62,17 @@ def test_weights_that_cannot_be_used_get_one_line_and_are_kept():
     assert "had --arch small" in refusal("train_ssl", *flags, "--init", "out", "--arch", "pooled")
     train("train_ssl", *flags, "--init", "out/", out="more")
     shutil.copytree("out", "other/out")
-    assert "--init out (now" in refusal("train_ssl", *flags, "--init", "other/out", "--out", "more")
+    assert "add --init out " in refusal("train_ssl", *flags, "--init", "other/out", "--out", "more")
     assert "delete" in refusal("train_ssl", *flags, "--init", "out", "--out", "out", "--overwrite")
     assert Path("out/checkpoint.pt").exists() and not Path("unpickled").exists()
 
 
 @pytest.mark.parametrize("wrapper", [None, "state_dict", "model"])
 def test_the_wrappers_of_other_training_programs_are_taken_off(wrapper):
-    inner = {"module.conv1.weight": torch.ones(2)}
+    names = ["conv1.weight", "layer1.0.bn1.bias"]
+    inner = {f"module.encoder_q.{name}": torch.ones(2) for name in names}
     torch.save({wrapper: inner, "epoch": 3} if wrapper else inner, "w.pth")
-    assert list(checkpoints.read(Path("w.pth"), foreign=True)) == ["conv1.weight"]
+    assert list(checkpoints.read(Path("w.pth"), foreign=True)) == names
 
 
 @pytest.mark.parametrize("start", [b"\x80\x02\0\0\0\0\0\0{}", b"version https://git-lfs"])
