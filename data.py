@@ -144,7 +144,8 @@ def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> d
     with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
         torch.default_generator.manual_seed(0)
         draws = torch.stack([errors_after(changes, labelled) for _ in range(3)])  # one is noisy
-    plain, *changed = gather(draws.mean(dim=0)[None].to(device))[0].tolist()  # all take rank 0's
+    of_each_process = gather(draws.mean(dim=0)[None].to(device)).cpu()
+    plain, *changed = of_each_process[0].tolist()  # so that all make the same choice
 
     # A change fails if it raises the errors by half, by five points, and by five images.
     limit = plain + max(plain / 2, 5, 100 * 5 / len(labelled))

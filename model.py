@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -316,7 +316,7 @@ class Features(nn.Module):
         super().__init__()
         self.backbone, self.shape, self.ranges = backbone, shape, ranges
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> "Features":
         """While its weights are frozen, it stays in eval mode, so that BatchNorm is frozen too."""
         return super().train(mode and any(weight.requires_grad for weight in self.parameters()))
 

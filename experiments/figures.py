@@ -1,7 +1,7 @@
-"""Draw the pictures of the docs, or pictures of your own runs.
+"""Compare your own runs in a table and pictures, or draw the pictures of the docs.
 
-    python experiments/figures.py                        # the docs' pictures, into docs/pictures/
-    python experiments/figures.py --runs runs/a runs/b   # your runs, into runs/pictures/
+    python experiments/figures.py --runs runs/*    # prints a table, and draws into runs/pictures/
+    python experiments/figures.py                  # the docs' pictures, into docs/pictures/
 
 This file draws the docs' pictures, and run_figures.py draws runs.
 """
@@ -21,10 +21,10 @@ sys.path.insert(0, str(ROOT))
 import augment  # noqa: E402
 import data  # noqa: E402
 import test_specl as theory  # noqa: E402
-from experiments.plotting import COLOURS, Axes, Figure, figure, tidy  # noqa: E402
-from experiments.run_figures import draw_runs  # noqa: E402
+from experiments.plotting import COLOURS, DOCS, Axes, Figure, figure, save, tidy  # noqa: E402
+from experiments.run_figures import compare  # noqa: E402
 from plumbing import flags  # noqa: E402
-from plumbing.errors import Mistake, launch  # noqa: E402
+from plumbing.errors import launch  # noqa: E402
 
 # Other people's accuracies without labels, on the original CIFAR-10.
 PUBLISHED = {"Coates et al. (2011)": 79.6, "Thiry et al. (2021)": 85.5}
@@ -229,34 +229,19 @@ def draw_minutes() -> Figure:
 
 def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(__doc__)
-    parser.add_argument(
-        "--runs",
-        nargs="+",
-        type=Path,
-        metavar="DIR",
-        help="draw these runs, and not the docs' pictures",
-    )
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="default: docs/pictures; with --runs, runs/pictures"
-    )
+    parser.add_argument("--runs", nargs="+", type=Path, metavar="DIR", help="compare these runs")
+    parser.add("--out", None, "the pictures' folder (default: as above)", type=Path, metavar="DIR")
     args = parser.parse_args(argv)
     if args.runs:
-        out, pictures = args.out or Path("runs/pictures"), draw_runs(args.runs)
-    else:
-        out = args.out or ROOT / "docs" / "pictures"
-        pictures = dict(
-            views=draw_views(),
-            simplex=draw_simplex(),
-            reduction=draw_reduction(),
-            transfer=draw_transfer(),
-            minutes=draw_minutes(),
-        )
-    if out.is_file():
-        raise Mistake(f"--out {out} is a file; name a folder")
-    out.mkdir(parents=True, exist_ok=True)
-    for name, fig in pictures.items():
-        fig.savefig(out / f"{name}.png", bbox_inches="tight", pil_kwargs={"optimize": True})
-        print(f"wrote {out / name}.png")
+        return compare(args.runs, args.out or Path("runs/pictures"))
+    pictures = dict(
+        views=draw_views(),
+        simplex=draw_simplex(),
+        reduction=draw_reduction(),
+        transfer=draw_transfer(),
+        minutes=draw_minutes(),
+    )
+    save(pictures, args.out or DOCS)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,6 @@ Finished runs are skipped, interrupted ones continue, and tables share the runs 
 common. Any other flag, such as --data-dir, goes to the scripts. After editing the code, add
 --overwrite to train again.
 
-To compare values of tau fairly, add --output-bn --clip 0. Gradient clipping slows training more at
-a large tau than at tau = 0. With these flags the head ends in a BatchNorm, and the warm-up stays.
-Both are as in HaoChen et al. (2021); the paper is silent about them.
-
 Each run is one process. For several GPUs, take the lines of --dry-run, and write
 `torchrun --nproc-per-node gpu` in place of python.
 """
@@ -25,26 +21,18 @@ import statistics
 import subprocess
 import sys
 from argparse import Namespace
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+from experiments import results  # noqa: E402
 from experiments.tables import NAMES, Table, table  # noqa: E402
-from plumbing import flags, resuming  # noqa: E402
+from plumbing import flags  # noqa: E402
 from plumbing.errors import Mistake, launch, warn  # noqa: E402
 
 FILTERS = {"dataset": str, "tau": float, "mu": float, "noise": float}
-MEASURES = {  # a key of result.json, and its name in a column's heading
-    "linear": "linear",
-    "linear_top5": "linear top-5",
-    "knn": "kNN",
-    "class_mean": "class mean",
-    "last5_mean": "last five epochs",
-}
-STALE = "(stale)"
 Cells = dict[tuple[str, str], list[list[str]]]  # (row, column): a command for each seed
 
 
@@ -75,136 +63,108 @@ def plan(grid: Table, args: Namespace) -> Cells:
     in_use = " ".join([*grid.rows.values(), *(start for start, _ in grid.columns.values())]).split()
     for name, kind in FILTERS.items():
         values = {kind(value) for flag, value in pairwise(in_use) if flag == f"--{name}"}
-        if getattr(args, name) and not values:
-            raise Mistake(f"--{name} chooses among cells, and this table does not vary it")
         if missing := set(getattr(args, name) or []) - values:
-            known = ", ".join(sorted(map(str, values)))
-            raise Mistake(f"this table has no cell with --{name} {missing.pop()}; it has {known}")
+            known = f"has {', '.join(sorted(map(str, values)))}" if values else "does not vary that"
+            raise Mistake(f"this table has no cell with --{name} {missing.pop()}; it {known}")
     cells: Cells = {}
-    passed = {word.partition("=")[0] for word in args.extra if word.startswith("--")}
-    for row, row_flags in grid.rows.items():
-        clashes = passed.intersection(row_flags.split())
-        if clashes and row != "untrained":
-            warn(f"the row {row} keeps its own {' and '.join(sorted(clashes))}: {row_flags}")
-        for column, (start, key) in grid.columns.items():
-            own = row_flags.format(source=key.partition("->")[0]).split()
-            script, *words = *start.split(), *own
-            if not wanted(words, args):
-                continue
-            cells[row, column] = []
+    for (row, row_flags), (column, (start, key)) in product(
+        grid.rows.items(), grid.columns.items()
+    ):
+        own = row_flags.format(source=key.partition("->")[0]).split()
+        script, *words = *start.split(), *own
+        given = dict(pairwise(words))  # each flag, with the word after it
+        filters = [name for name in FILTERS if getattr(args, name) and f"--{name}" in given]
+        if all(FILTERS[name](given[f"--{name}"]) in getattr(args, name) for name in filters):
+            own += ["--loss", given["--loss"]] if "--loss" in start else []  # a column's label
+            words = true_to_labels(script, [*words, *args.extra], own, row)
             for seed in dict.fromkeys(args.seed):
-                # A row keeps its own flags, or it would no longer be what its label says.
-                last = own if clashes else []
-                argv = [*words, "--seed", str(seed), *args.extra, *last]
-                name = Path(importlib.import_module(script).parse_args(argv).out).name
-                cells[row, column].append([script, *argv, "--out", str(Path(args.runs, name))])
+                argv = [*words, "--seed", str(seed)]
+                out = Path(args.runs, Path(parse(script, argv).out).name)
+                cells.setdefault((row, column), []).append([script, *argv, "--out", str(out)])
     if not cells:
         raise Mistake("these filters leave no cell of the table")
     return cells
 
 
-def wanted(words: list[str], args: Namespace) -> bool:
-    """Whether a command passes the filters. A baseline, which lacks the flag, passes."""
-    return all(
-        kind(words[words.index(f"--{name}") + 1]) in getattr(args, name)
-        for name, kind in FILTERS.items()
-        if getattr(args, name) and f"--{name}" in words
-    )
+def parse(script: str, words: list[str]) -> Namespace:
+    try:
+        return importlib.import_module(script).parse_args(words)
+    except Mistake as error:
+        raise Mistake(f"{script}.py: {error}") from error
 
 
-def results(runs: Path, names: set[str]) -> dict[str, dict[str, Any]]:
+def true_to_labels(script: str, words: list[str], own: list[str], row: str) -> list[str]:
+    """A command with the settings that a cell's labels stand for. own has those flags."""
+    given, kept = parse(script, words), parse(script, [*words, *own])
+    for key, cause in flags.idle(kept).items():
+        if f"--{key}" in own:
+            raise Mistake(f"the row {row} needs --{key}, which has no effect with your --{cause}")
+    if row == "untrained" and kept.init:
+        raise Mistake("the row untrained cannot start from --init; compare such runs by figures.py")
+    differs = flags.settings(given) != flags.settings(kept)
+    if differs and row != "untrained":
+        warn(f"the row {row} keeps its own {' '.join(own)}")
+    return [*words, *own] if differs else words
+
+
+def finished(runs: Path, names: set[str]) -> dict[str, results.Result]:
     """Finished runs by name: from a folder of runs, or from a file with a run on each line."""
-    file = runs if runs.is_file() else Path(f"{runs}.jsonl")
-    if file.is_file() and not runs.is_dir():
+    unedited = {"code": {"specl": "0.1.0"}, "stale": False}  # your edits do not touch stored runs
+    if runs.is_file():
         try:
-            lines = filter(bytes.strip, file.read_bytes().splitlines())
-            return {result["run"]: result for result in map(json.loads, lines)}
+            lines = filter(bytes.strip, runs.read_bytes().splitlines())
+            return {result["run"]: result | unedited for result in map(json.loads, lines)}
         except (ValueError, KeyError, TypeError) as error:
-            raise Mistake(f"--runs: {file} is not as specl writes it ({error})") from error
+            raise Mistake(f"--runs: {runs} is not as specl writes it ({error})") from error
     found = {}
     for name in sorted(names):
         if (file := runs / name / "result.json").exists():
             try:
-                result = json.loads(file.read_bytes())
-                found[name] = result | {"stale": is_stale(result)}
+                result = unedited | json.loads(file.read_bytes())
+                found[name] = result | {"stale": results.is_stale(result["code"])}
             except (OSError, ValueError, TypeError, AttributeError):
                 warn(f"{file} cannot be read, which leaves a gap; delete it, and run again")
     return found
 
 
-def is_stale(result: dict[str, Any]) -> bool:
-    """Whether the code has been edited since this run. For another version, we cannot tell."""
-    then = result.get("code", {"specl": "0.1.0"})
-    script = next((name for name in then if name.startswith("train_")), "train_ssl.py")
-    return bool(resuming.edited(then, resuming.code(ROOT / script)))
+def cell_text(seeds: list[list[results.Result]], keys: list[str]) -> str:
+    """The mean over seeds. Each seed has a run for each key: one, or several for an average."""
+    runs = [run for seed in seeds for run in seed if run]
+    if not results.same_code(runs):
+        return "(mixed)"
+    scores = [[r.get("pairs", r).get(k) for r, k in zip(seed, keys, strict=True)] for seed in seeds]
+    text = results.spread([None if None in seed else statistics.mean(seed) for seed in scores])
+    return text + (" (stale)" if runs and runs[0]["stale"] else "")
 
 
-def spread(scores: list[float | None]) -> str:
-    known = [value for value in scores if value is not None]
-    if not known:
-        return "–"
-    text = f"{statistics.mean(known):.2f}"
-    text += f" ± {statistics.stdev(known):.2f}" if len(known) > 1 else ""
-    return text + (f" [{len(known)}]" if len(known) < len(scores) else "")
-
-
-def heading(column: str, grid: Table) -> str:
-    """The column's label, with the name of its accuracy."""
-    name = MEASURES.get(grid.columns[column][1], "accuracy") if column in grid.columns else ""
-    return column if name in column else f"{column}, {name}"
-
-
-def legend(table: str, seeds: list[int]) -> str:
-    """An explanation of each mark that the table has."""
-    listed = ", ".join(map(str, seeds))
-    marks = {
-        "±": f"Mean ± standard deviation over seeds {listed}.",
-        "]": "[n]: only n of the seeds are finished.",
-        "–": "–: not run.",
-        STALE: f"{STALE}: from before you edited the code; --overwrite trains again.",
-    }
-    used = [text for mark, text in marks.items() if mark in table]
-    return " ".join(["Test accuracy in percent.", *used])
-
-
-def markdown(grid: Table, cells: Cells, args: Namespace) -> str:
+def report(grid: Table, cells: Cells, args: Namespace) -> str:
     printed = json.loads((ROOT / "experiments" / "paper.json").read_bytes())
     paper = printed.get(args.table, {}) if args.scale == "paper" else {}
     rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
     names = {cell: [Path(command[-1]).name for command in cells[cell]] for cell in cells}
-    found = results(Path(args.runs), set().union(*names.values()))
-    every = [*grid.columns, "average"]
-    columns += ["average"] if grid.average else []
+    found = finished(Path(args.runs), set().union(*names.values()))
+    parts = {column: [column] for column in columns} | (
+        {"average": columns} if grid.average else {}
+    )
 
-    lines = ["| | " + " | ".join(heading(column, grid) for column in columns) + " |"]
-    lines.append("|---" * (len(columns) + 1) + "|")
+    measures = {column: results.MEASURES.get(key, "") for column, (_, key) in grid.columns.items()}
+    lines = [["", *(c if measures.get(c, "") in c else f"{c}, {measures[c]}" for c in parts)]]
     for row in rows:
-        scores, stale = {}, set()
-        for column in columns:
-            if (row, column) in cells:
-                runs = [found.get(name, {}) for name in names[row, column]]
-                key = grid.columns[column][1]
-                scores[column] = [run.get("pairs", run).get(key) for run in runs]
-                if any(run.get("stale") for run in runs):
-                    stale |= {column, "average"}
-        scores["average"] = [
-            None if None in seed else statistics.mean(seed)
-            for seed in zip(*scores.values(), strict=True)
-        ]
-        texts = [
-            spread(scores.get(column, []))
-            + (f" {STALE}" if column in stale else "")
-            + (f" (paper {paper[row][every.index(column)]:.2f})" if row in paper else "")
-            for column in columns
-        ]
-        lines.append(f"| {row} | " + " | ".join(texts) + " |")
+        lines.append([row])
+        for column, averaged in parts.items():
+            by_seed = zip(*(names[row, part] for part in averaged), strict=True)
+            seeds = [[found.get(name, {}) for name in seed] for seed in by_seed]
+            text = cell_text(seeds, [grid.columns[part][1] for part in averaged])
+            if row in paper:
+                text += f" (paper {paper[row][[*grid.columns, 'average'].index(column)]:.2f})"
+            lines[-1].append(text)
 
     name = f"Table {args.table}" if args.table in printed else args.table
     is_small = args.scale == "laptop" or args.table.endswith("-fast")
-    scale = "laptop scale" if is_small else "the paper's scale"
-    extra = shlex.join(word for word in args.extra if word != "--overwrite")
-    title, table = f"**{name}, {scale}: {grid.title}** {extra}".strip(), "\n".join(lines)
-    return "\n\n".join([title, table, legend(table, args.seed)])
+    title = f"**{name}, {'laptop' if is_small else 'full'} scale: {grid.title}**"
+    if extra := shlex.join(word for word in args.extra if word != "--overwrite"):
+        title += f" with {results.escaped(extra)}, unless a label says otherwise"
+    return f"{title}\n\n{results.markdown(lines)} Seeds: {', '.join(map(str, args.seed))}."
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -215,6 +175,8 @@ def main(argv: list[str] | None = None) -> None:
     commands = {command[-1]: command for seed in by_seed for command in seed}
     again = "--overwrite" in args.extra
     to_run = [out for out in commands if again or not Path(out, "result.json").exists()]
+    if args.dry_run or (to_run and not args.report):
+        print(f"this table needs {len(commands)} runs; {len(to_run)} are to do", file=sys.stderr)
 
     failed = False
     for number, out in enumerate([] if args.report else to_run, start=1):
@@ -228,7 +190,7 @@ def main(argv: list[str] | None = None) -> None:
             warn(f"{out} failed")
             failed = True
     if not args.dry_run:
-        print(markdown(grid, cells, args))
+        print(report(grid, cells, args))
     if failed:
         sys.exit(1)
 

@@ -1,224 +1,140 @@
-"""Pictures of the user's own runs, for `python experiments/figures.py --runs`."""
+"""The table and the pictures of `python experiments/figures.py --runs`."""
 
-import json
 import math
-import statistics
-import textwrap
+import sys
+from contextlib import redirect_stdout
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from textwrap import fill
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import data
 import probe
-from experiments.plotting import Axes, Figure, figure, tidy
-from plumbing import checkpoints, flags, probe_io
+from experiments.methods import SYMBOLS, Methods, differences, gather, read_runs, shown
+from experiments.plotting import COLOURS, Axes, Figure, figure, rc_context, save, tidy
+from experiments.results import Result, escaped, markdown, same_code, spread
+from plumbing import checkpoints, probe_io
 from plumbing.dataset import Split, union
-from plumbing.errors import Mistake
+from plumbing.errors import Mistake, warn
 
-ACCURACIES = {
-    "linear": "Linear probe",
-    "knn": "kNN",
-    "class_mean": "Nearest class mean",
-    "average": "Average over the target domains",
-}
-SYMBOLS = {"tau": "τ", "mu": "μ"}
+PALETTE = [*COLOURS, "#E69F00", "#56B4E9", "#332288", "#882255", "#999933", "#000000", "#AA44DD"]
 CURVES = {
-    "loss": "Loss, without the constant μτ²",
-    "r2": "r2, the squared length of the mean",
-    "rank": "rank, the number of directions in use",
+    "knn": "kNN test accuracy, %",
+    "loss": "Loss: {}",
+    "r2": "r2, the mean's squared length",
+    "rank": "rank, the directions in use",
 }
 
 
-class Run(NamedTuple):
-    folder: Path
-    args: dict[str, Any]
-    accuracies: dict[str, float]
-    curves: dict[str, list[tuple[float, float]]]  # (epoch, value), for each key of CURVES
-    classes: list[str]
-    cosines: Tensor | None
-    name: str = ""  # in a legend
+def style(name: str, methods: Methods) -> dict[str, Any]:
+    """A method's colour, which is the same in each picture."""
+    if name == "untrained":
+        return {"color": "0.5", "linestyle": ":"}
+    lap, number = divmod([n for n in methods if n != "untrained"].index(name), len(PALETTE))
+    return {"color": PALETTE[number], "linestyle": ["-", "--", "-."][lap % 3]}
 
 
-# ---- Reading runs, and naming them by the settings in which they differ
+def panels(count: int, width: float, height: float, **shared: bool) -> tuple[Figure, list[Axes]]:
+    """A figure with this many panels of this size, at most four in a row."""
+    rows = math.ceil(count / 4)
+    columns = math.ceil(count / rows)
+    fig = figure(width * columns + 1, height * rows + 0.5)
+    fig.set_dpi(150)
+    axes = list(fig.subplots(rows, columns, squeeze=False, **shared).flat)
+    for ax in axes[count:]:
+        ax.remove()
+    return fig, axes[:count]
 
 
-def read_run(folder: Path) -> Run:
-    log, result = folder / "log.jsonl", folder / "result.json"
-    if not folder.is_dir():
-        raise Mistake(f"--runs: {folder} is not a folder; name a training run's --out")
-    if not log.exists() and not result.exists():
-        raise Mistake(f"--runs: {folder} has no log.jsonl; name a training run's --out")
-    reading = log
-    try:
-        lines = log.read_text(encoding="utf-8").splitlines(keepends=True) if log.exists() else []
-        if lines and not lines[-1].rstrip().endswith("}") and not lines[-1].endswith("\n"):
-            lines.pop()  # a run in progress is still writing it
-        epochs = [json.loads(line) for line in lines if line.strip()]
-        curves = {
-            key: [(float(e["epoch"]), float(e[key])) for e in epochs if e.get(key) is not None]
-            for key in CURVES
-        }
-        reading = result
-        found = json.loads(result.read_text(encoding="utf-8")) if result.exists() else {}
-        args = found.get("args", {})
-        if not found and (folder / "checkpoint.pt").exists():
-            args = checkpoints.read(folder)["args"]
-        if "script" in args:
-            args = checkpoints.upgraded({"args": args})["args"]
-        accuracies = {key: float(found[key]) for key in ACCURACIES if key in found}
-        if args.get("loss") == "spectral":  # each term of the loss holds the constant mu * tau^2
-            terms = args.get("ssl_weight", 1) + args.get("sup_weight", 0)
-            terms *= 2 if args.get("views") == "simsiam+dacl" else 1
-            constant = terms * args["mu"] * args["tau"] ** 2
-            curves["loss"] = [(epoch, loss - constant) for epoch, loss in curves["loss"]]
-        if found.get("class_cosines") is None:
-            return Run(folder, args, accuracies, curves, [], None)
-        classes = [str(c) for c in found["classes"]]
-        cosines = torch.tensor(found["class_cosines"]).view(len(classes), len(classes))
-        return Run(folder, args, accuracies, curves, classes, cosines)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError):
-        raise Mistake(f"--runs: {reading} is not as a run writes it; leave it out") from None
+def over_seeds(values: list[Any]) -> tuple[Any, Any]:
+    """The mean and the standard deviation. One seed has no deviation."""
+    mean = np.mean(values, axis=0)
+    return mean, np.std(values, axis=0, ddof=1) if len(values) > 1 else mean * np.nan
 
 
-def differing_settings(runs: list[Run]) -> list[str]:
-    """The flags whose values differ. Those that only follow --recipe or --dataset are left out."""
-    if not all("script" in run.args for run in runs):
-        return []
-    differing = []
-    recipes = [recipe_of(run.args) for run in runs]
-    for key in runs[0].args:
-        if key in flags.FREE or not all(key in run.args for run in runs):
-            continue
-        values = [run.args[key] for run in runs]
-        follows_recipes = values == [recipe.get(key) for recipe in recipes]
-        if not follows_recipes and any(value != values[0] for value in values):
-            differing.append(key)
-    return sorted(differing, key=lambda key: (key == "seed", key not in SYMBOLS))
+def curve(run: Result, key: str) -> dict[int, float]:
+    """A value of the log in each epoch. The spectral loss is without its constant mu * tau^2."""
+    args, constant = run["args"], 0
+    if key == "loss" and args["loss"] == "spectral":
+        terms = args["ssl_weight"] + args["sup_weight"] if args["script"] == "train_noisy" else 1
+        terms *= 2 if args.get("views") == "simsiam+dacl" else 1
+        constant = terms * args["mu"] * args["tau"] ** 2
+    return {epoch: entry[key] - constant for epoch, entry in run["log"].items() if key in entry}
 
 
-def recipe_of(args: dict[str, Any]) -> dict[str, Any]:
-    choice = args.get("recipe")  # an old run may lack the flag, or use its name for something else
-    return data.recipe(args["dataset"], choice=choice if choice in data.RECIPE_CHOICES else "paper")
+def draw_curves(methods: Methods) -> Figure:
+    """The accuracy of --eval-every, then each kind of loss, then r2 and rank."""
+    found: dict[str, dict[str, list[dict[int, float]]]] = {}  # a panel, a method, and its curves
+    for (key, title), name in product(CURVES.items(), methods):
+        if curves := [values for run in methods[name] if (values := curve(run, key))]:
+            loss = methods[name][0]["args"]["loss"].replace("spectral", "spectral, without μτ²")
+            found.setdefault(title.format(loss), {})[name] = curves
 
-
-def setting_name(key: str) -> str:
-    return SYMBOLS.get(key, key.replace("_", "-"))
-
-
-def shown(value: Any) -> str:
-    if isinstance(value, list):
-        return " + ".join(map(shown, value))
-    return f"{value:g}" if isinstance(value, float) else "/".join(Path(str(value)).parts[-2:])
-
-
-def values_of(runs: list[Run], key: str) -> list[str]:
-    """The values of one setting among these runs, as text. Numbers are in rising order."""
-    values = [run.args.get(key, "") for run in runs]
-    if all(isinstance(value, int | float) for value in values):
-        values.sort()
-    return list(dict.fromkeys(map(shown, values)))
-
-
-def describe(run: Run, keys: list[str]) -> str:
-    return ", ".join(f"{setting_name(key)} = {shown(run.args[key])}" for key in keys)
-
-
-def names_of(runs: list[Run], differing: list[str]) -> list[str]:
-    """The differing settings of each run. If these do not tell the runs apart, their folders."""
-    by_settings = [describe(run, differing) for run in runs]
-    by_folder = [run.folder.resolve().name for run in runs]
-    for names in by_settings, by_folder:
-        if all(names) and len(set(names)) == len(runs):
-            return names
-    return [str(run.folder) for run in runs]
-
-
-# ---- Drawing
-
-
-def add_legend(fig: Figure, lines: list[Any], names: list[str]) -> None:
-    # The names are set afterwards, since matplotlib drops a name that starts with "_".
-    legend = fig.legend(lines, ["x"] * len(lines), loc="outside lower center", frameon=False)
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name, parse_math=False)
-
-
-def panels(count: int) -> tuple[Figure, list[Axes]]:
-    """A figure with this many square panels, in rows of three."""
-    columns = min(count, 3)
-    rows = math.ceil(count / columns)
-    fig = figure(4.6 * columns + 1, 4.6 * rows)
-    return fig, [fig.add_subplot(rows, columns, i + 1) for i in range(count)]
-
-
-def draw_curves(runs: list[Run]) -> Figure:
-    keys = [key for key in CURVES if any(run.curves[key] for run in runs)]
-    fig = figure(11, 3.2 + 0.22 * len(runs))
+    fig, axes = panels(len(found), 3.2, 3 + len(methods) / 30)
     lines = {}
-    for ax, key in zip(fig.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
-        for i, run in enumerate(runs):
-            if run.curves[key]:
-                epochs, values = zip(*run.curves[key], strict=True)
-                style = ["-", "--", ":", "-."][i // 10 % 4]  # there are ten colours
-                (lines[i],) = ax.plot(epochs, values, color=f"C{i}", linestyle=style, marker=".")
-        tidy(ax, CURVES[key], "epoch")
+    for ax, title in zip(axes, found, strict=True):
+        for name, curves in found[title].items():
+            epochs = [epoch for epoch in curves[0] if all(epoch in c for c in curves)]
+            mean, deviation = over_seeds([[c[epoch] for epoch in epochs] for c in curves])
+            look = style(name, methods)
+            (lines[name],) = ax.plot(epochs, mean, marker="." if len(epochs) < 20 else "", **look)
+            ax.fill_between(epochs, mean - deviation, mean + deviation, alpha=0.15, lw=0, **look)
+        tidy(ax, title, "epoch")
         ax.locator_params(axis="x", integer=True, min_n_ticks=1)
-    add_legend(fig, list(lines.values()), [runs[i].name for i in lines])
+    drawn = {fill(name, 50): lines[name] for name in methods if name in lines}
+    fig.legend(drawn.values(), drawn, loc="outside lower center", ncols=3, frameon=False)
     return fig
 
 
-def draw_cosines(runs: list[Run]) -> Figure:
-    fig, axes = panels(len(runs))
-    for ax, run in zip(axes, runs, strict=True):
-        assert run.cosines is not None
-        image = ax.imshow(run.cosines.numpy(), cmap="RdBu_r", vmin=-1, vmax=1)
-        ticks = range(0, len(run.classes), math.ceil(len(run.classes) / 20))
-        names = [c if len(c) <= 20 else c[:19] + "…" for c in run.classes[:: ticks.step]]
-        ax.set_xticks(ticks, names, rotation=90, fontsize=8, parse_math=False)
-        ax.set_yticks(ticks, names, fontsize=8, parse_math=False)
-        ax.set_title(textwrap.fill(run.name, 44), fontsize=10, parse_math=False)
-    fig.colorbar(
-        image, ax=fig.axes, label="cosine between class means", shrink=3.2 / fig.get_figheight()
-    )
+def draw_accuracies(methods: Methods, measures: list[str]) -> Figure:
+    """Accuracy against a setting, if only one number varies. Otherwise each method has a row."""
+    trained = [runs[0] for name, runs in methods.items() if name != "untrained"]
+    along, *others = differences(trained) or {""}
+    values = [run["settings"].get(along) for run in trained]
+    is_number = not others and all(type(value) in (int, float) for value in values)
+    is_sweep = is_number and same_code(trained) and len(set(values)) == len(values) > 1
+
+    height = 3 if is_sweep else 0.8 + 0.36 * len(methods)
+    fig, axes = panels(len(measures), 3.2, height, sharey=not is_sweep)
+    for ax, measure in zip(axes, measures, strict=True):
+        for row, (name, runs) in enumerate(methods.items()):
+            mean, deviation = over_seeds([run["scores"].get(measure, np.nan) for run in runs])
+            look = style(name, methods) | {"fmt": "o", "capsize": 3}
+            if not is_sweep:
+                ax.errorbar(mean, row, xerr=deviation, **look)
+            elif name == "untrained":
+                ax.axhline(mean, label=name, **style(name, methods))
+                ax.legend(frameon=False)
+            else:
+                ax.errorbar(
+                    sorted(values).index(runs[0]["settings"][along]), mean, deviation, **look
+                )
+        ax.grid(axis="y", color="0.92")
+        if is_sweep:
+            ax.set_xticks(range(len(values)), map(shown, sorted(values)))
+            tidy(ax, measure, SYMBOLS.get(along, along), "test accuracy, %")
+        else:
+            ax.set_yticks(range(len(methods)), [fill(name, 45) for name in methods])
+            ax.set_ylim(len(methods) - 0.5, -0.5)
+            tidy(ax, measure, "test accuracy, %")
     return fig
 
 
-def draw_accuracies(runs: list[Run], differing: list[str]) -> Figure:
-    """Accuracy against the setting with the most values. Other settings get a line each."""
-    varied = [key for key in differing if key != "seed"]
-    along = max(varied, key=lambda key: len(values_of(runs, key)), default="")
-    places = values_of(runs, along)
-    # Runs with equal flags, as from before and after an edit, are not seeds: each gets a line.
-    are_distinct = len({describe(run, differing) for run in runs}) == len(runs)
-    others = [key for key in varied if key != along]
-    groups: dict[str, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(describe(run, others) if are_distinct else run.name, []).append(run)
-
-    keys = [key for key in ACCURACIES if any(key in run.accuracies for run in runs)]
-    fig = figure(3.7 * len(keys) + 1, 3.6 + 0.22 * len(groups))
-    lines = {}
-    for ax, key in zip(fig.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
-        for i, (name, group) in enumerate(groups.items()):
-            by_place: dict[int, list[float]] = {}
-            for run in group:
-                if key in run.accuracies:
-                    place = places.index(shown(run.args.get(along, "")))
-                    by_place.setdefault(place, []).append(run.accuracies[key])
-            x = sorted(by_place)
-            means = [statistics.mean(by_place[at]) for at in x]
-            bars = [statistics.stdev(by_place[at]) if by_place[at][1:] else math.nan for at in x]
-            lines[name] = ax.errorbar(x, means, bars, fmt="-o", capsize=4, color=f"C{i}")
-        ax.set_xticks(range(len(places)), places, parse_math=False)
-        ax.set_xlim(-0.5, len(places) - 0.5)
-        tidy(ax, ACCURACIES[key], setting_name(along), "test accuracy, %")
-    if "seed" in differing and are_distinct:
-        fig.suptitle("Mean and standard deviation over seeds")
-    if len(groups) > 1:
-        add_legend(fig, list(lines.values()), list(lines))
+def draw_cosines(runs: dict[str, Result]) -> Figure:
+    fig, axes = panels(len(runs), 3.3, 3.3)
+    for ax, (name, run) in zip(axes, runs.items(), strict=True):
+        image = ax.imshow(run["class_cosines"], cmap="RdBu_r", vmin=-1, vmax=1)
+        ticks = range(0, len(run["classes"]), math.ceil(len(run["classes"]) / 20))
+        names = [c if len(c) <= 20 else c[:19] + "…" for c in run["classes"][:: ticks.step]]
+        ax.set_xticks(ticks, names, rotation=90, fontsize=8)
+        ax.set_yticks(ticks, names, fontsize=8)
+        ax.set_title(fill(name, 32), fontsize=10)
+    fig.colorbar(image, ax=axes, label="cosine", shrink=2.5 / fig.get_figheight())
     return fig
 
 
@@ -228,10 +144,11 @@ def embeddings(folder: Path) -> tuple[Tensor, Tensor | None, list[str]]:
     args = probe_io.flags_of(checkpoint)
     if args.loss in probe.BASELINES:
         raise Mistake("its head is a classifier")
+    scaling = checkpoints.scaling(checkpoint)
     if args.domains:
-        dataset = union(list(data.load_domains(args, checkpoint["ranges"]).values()))
+        dataset = union(list(data.load_domains(args, scaling).values()))
     else:
-        dataset = data.read(data.locate(args.dataset), args, checkpoint["ranges"])
+        dataset = data.read(data.locate(args.dataset), args, scaling)
     split = dataset.test or dataset.train
     rows = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:2000]
     model = probe.restore(checkpoint)
@@ -239,7 +156,7 @@ def embeddings(folder: Path) -> tuple[Tensor, Tensor | None, list[str]]:
     return F.normalize(z, dim=1), None if split.y is None else split.y[rows], dataset.classes
 
 
-def scatter(ax: Axes, z: Tensor, labels: Tensor | None, classes: list[str]) -> None:
+def scatter(ax: Axes, z: Tensor, labels: Tensor | None, classes: list[str], legend: bool) -> None:
     """Unit vectors, seen along their two strongest directions, with their mean."""
     points = z @ torch.linalg.svd(z).Vh[:2].T
     points *= torch.where(points.mean(dim=0) < 0, -1, 1)  # so that the mean lies to the right
@@ -254,57 +171,50 @@ def scatter(ax: Axes, z: Tensor, labels: Tensor | None, classes: list[str]) -> N
     ax.plot(0, 0, "+", color="0.4", label="origin")
     ax.plot(*points.mean(dim=0), "x", color="black", markersize=9, mew=2, label="mean of all")
     ax.set(aspect="equal", xticks=[], yticks=[], frame_on=False)
+    if legend:
+        ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=9)
 
 
-def add_class_legend(ax: Axes) -> None:
-    handles = [*ax.collections, *ax.lines[1:]]
-    handles = [handle for handle in handles if not str(handle.get_label()).startswith("_child")]
-    legend = ax.legend(handles, ["x"] * len(handles), loc="center left", bbox_to_anchor=(1, 0.5))
-    legend.set_frame_on(False)
-    for text, handle, mark in zip(legend.texts, handles, legend.legend_handles, strict=True):
-        text.set(text=handle.get_label(), parse_math=False)
-        if mark is not None and hasattr(mark, "set_sizes"):
-            mark.set_sizes([40])
-
-
-def draw_embeddings(found: list[tuple[str, tuple[Tensor, Tensor | None, list[str]]]]) -> Figure:
-    fig, axes = panels(len(found))
-    fig.suptitle("The head's embeddings, in their two strongest directions")
-    same_classes = len({tuple(classes) for _, (_, _, classes) in found}) == 1
-    for ax, (name, (z, labels, classes)) in zip(axes, found, strict=True):
-        scatter(ax, z, labels, classes)
-        ax.set_title(textwrap.fill(name, 44), fontsize=10, parse_math=False)
+def draw_embeddings(found: dict[str, tuple[Tensor, Tensor | None, list[str]]]) -> Figure:
+    fig, axes = panels(len(found), 3.3, 3.5)
+    same_classes = len({tuple(classes) for _, _, classes in found.values()}) == 1
+    for ax, (name, (z, labels, classes)) in zip(axes, found.items(), strict=True):
+        scatter(ax, z, labels, classes, legend=ax is axes[-1] or not same_classes)
+        ax.set_title(fill(name, 32), fontsize=10)
         ax.set_xlabel(f"r2 = {z.mean(dim=0).square().sum():.2f}")
-        if not same_classes or ax is axes[:3][-1]:
-            add_class_legend(ax)
     return fig
 
 
-def draw_runs(folders: list[Path]) -> dict[str, Figure]:
-    """Each picture that these runs allow, by its file's name."""
-    runs = [read_run(folder) for folder in folders]
-    differing = differing_settings(runs)
-    names = names_of(runs, differing)
-    runs = [run._replace(name=name) for run, name in zip(runs, names, strict=True)]
-
-    pictures = {}
-    if any(any(run.curves.values()) for run in runs):
-        pictures["runs"] = draw_curves(runs)
-    if scored := [run for run in runs if run.accuracies]:
-        pictures["accuracy"] = draw_accuracies(scored, differing)
-    if labelled := [run for run in runs if run.cosines is not None]:
-        pictures["class_cosines"] = draw_cosines(labelled)
-    if not pictures:
-        raise Mistake("--runs: there is nothing to draw yet; wait for the first epoch to end")
-
-    found = []
-    for run in runs:
-        if run.cosines is None:
-            print(f"{run.folder}: no cosines between class means are drawn, as its result has none")
+def draw(methods: Methods, measures: list[str], shared: str) -> dict[str, Figure]:
+    """Each picture that these methods allow, by its file's name."""
+    first = {name: runs[0] for name, runs in methods.items()}
+    pictures, found = {}, {}
+    if any(run["log"] for run in first.values()):
+        pictures["runs"] = draw_curves(methods), "Mean ± standard deviation over seeds"
+    if measures:
+        pictures["accuracy"] = draw_accuracies(methods, measures), "Mean ± standard deviation"
+    if labelled := {name: run for name, run in first.items() if run.get("class_cosines")}:
+        pictures["class_cosines"] = draw_cosines(labelled), "Class means of the first seed"
+    for name, run in first.items():
         try:
-            found.append((run.name, embeddings(run.folder)))
+            found[name] = embeddings(run["folder"])
         except Mistake as error:
-            print(f"{run.folder}: no embeddings are drawn, since {error}")
+            warn(f"{run['folder']}: no embeddings are drawn, since {error}")
     if found:
-        pictures["embeddings"] = draw_embeddings(found)
-    return pictures
+        pictures["embeddings"] = draw_embeddings(found), "Embeddings of the first seed, in 2D"
+    for fig, title in pictures.values():
+        fig.suptitle(f"{title}\n{fill(shared, int(11 * fig.get_figwidth()))}", size=10)
+    return {name: fig for name, (fig, _) in pictures.items()}
+
+
+def compare(folders: list[Path], out: Path) -> None:
+    """Print the table, and save the pictures. Only the table goes to stdout."""
+    methods, shared = gather(read_runs(folders))
+    measures = list(dict.fromkeys(name for runs in methods.values() for name in runs[0]["scores"]))
+    rows = [["Method", "Seeds", *measures]]
+    for name, runs in methods.items():
+        cells = [spread([run["scores"].get(measure) for run in runs]) for measure in measures]
+        rows.append([name, ", ".join(str(run["seed"]) for run in runs), *cells])
+    print(markdown(rows) + (f" Shared: {escaped(shared)}." if shared else ""))
+    with redirect_stdout(sys.stderr), rc_context({"text.parse_math": False}):  # a $ stays text
+        save(draw(methods, measures, shared), out)

@@ -1,7 +1,7 @@
 """The grid of runs behind each table, at the paper's scale and at a laptop's.
 
-A cell is a column's command with a row's flags. paper.json has the means that Zhou et al. (2024)
-print, in the order of these columns.
+A cell is a column's command with a row's flags. These flags must state all that the row's label
+says, defaults too. paper.json has the means of Zhou et al. (2024), in the order of these columns.
 """
 
 from collections.abc import Sequence
@@ -74,11 +74,9 @@ def definition(name: str, laptop: bool) -> Table:
             return Table("linear accuracy", by_tau(TAUS), both_tasks("linear"))
         case "4":
             rows = by_tau([0, 0.05, 0.1, 0.2, 0.5, 0.9], "--loss infonce")
-            return Table("InfoNCE with a margin, linear accuracy", rows, both_tasks("linear"))
+            return Table("InfoNCE with a margin", rows, both_tasks("linear"))
         case "9":
-            return Table(
-                "large τ, linear accuracy", by_tau([*TAUS, 5, 10, 20]), both_tasks("linear")
-            )
+            return Table("large τ", by_tau([*TAUS, 5, 10, 20]), both_tasks("linear"))
         case "12":
             return Table("class-mean accuracy", by_tau(TAUS), both_tasks("class_mean"))
         case "5" | "6":
@@ -90,8 +88,7 @@ def definition(name: str, laptop: bool) -> Table:
                 for dataset in datasets
                 for label, key in keys.items()
             }
-            probes = "linear and class-mean" if laptop else "linear"
-            return Table(f"train_{task}.py by μ, {probes} accuracy", by_tau(TAUS), columns)
+            return Table(f"train_{task}.py by μ", by_tau(TAUS), columns)
         case "3" | "11":
             rows = {label: f"--loss {label.lower()}" for label in ("CE", "Focal", "GCE")}
             rows |= by_tau(TAUS if name == "3" else [*TAUS, 5, 10])
@@ -105,20 +102,15 @@ def definition(name: str, laptop: bool) -> Table:
                 for noise in (0.2, 0.4, 0.6, 0.8)
                 for label, key in keys.items()
             }
-            title = "symmetric label noise, accuracy over the last five epochs"
-            return Table(title + (", and two probes at the last" if laptop else ""), rows, columns)
+            return Table("accuracy under label noise", rows, columns)
         case "8":
-            keys = (
-                {"top-1": "linear"}
-                if laptop
-                else {"top-1": "linear", "linear top-5": "linear_top5"}
-            )
+            keys = {"top-1": "linear"} | ({} if laptop else {"linear top-5": "linear_top5"})
             columns = {
                 f"{dataset} {label}": (f"train_ssl --dataset {dataset}", key)
                 for dataset in (datasets if laptop else ["imagenet100", "domainnet"])
                 for label, key in keys.items()
             }
-            return Table("self-supervised, linear accuracy", by_tau(TAUS), columns)
+            return Table("self-supervised", by_tau(TAUS), columns)
         case "2" | "flips":
             if laptop:
                 columns = by_pair(LAPTOP_DIGITS, list(permutations(["mnist", "usps"], 2)))
@@ -126,7 +118,8 @@ def definition(name: str, laptop: bool) -> Table:
                 s, m, u, mm = data.DOMAINS["digits"]
                 pairs = [(s, m), (s, u), (s, mm), (m, u), (m, mm), (mm, s)]
                 columns = by_pair("--dataset digits --head linear", list(pairs))
-            rows = by_tau(TAUS) if name == "2" else {"no flips": "", "flips, as printed": "--flip"}
+            flips = {"no flips": "--no-flip", "flips, as printed": "--flip"}
+            rows = by_tau(TAUS) if name == "2" else flips
             rows = source_only(epochs=20) | rows if laptop else rows
             return Table("adaptation between digits", rows, columns, average=True)
         case "2-fast":
@@ -144,15 +137,19 @@ def definition(name: str, laptop: bool) -> Table:
             rows = {"ERM": "--loss ce --source {source}"} | by_tau(TAUS)
             return Table("adaptation between all pairs of domains", rows, columns, average=True)
         case "recipe":
-            rows = {"our defaults": "", "no warm-up or clip": "--warmup 0 --clip 0"}
+            ours = "--warmup {warmup} --clip {clip}".format(**data.EVERY)
+            rows = {"our defaults": ours, "no warm-up or clip": "--warmup 0 --clip 0"}
             columns = {d: (f"train_ssl --dataset {d}", "linear") for d in datasets}
-            return Table("warm-up and clipping, linear accuracy", rows, columns)
+            return Table("warm-up and clipping", rows, columns)
         case _:
             kinds = ["gaussian", "dacl", "dacl+", "simsiam", "simsiam+dacl"]
-            losses = {"InfoNCE": "--loss infonce --tau 0 --temperature 1", "spectral": "--tau 0.5"}
-            columns = {
-                f"{dataset} {label}": (f"train_ssl --dataset {dataset} {flags}", "linear")
-                for dataset in datasets[:2]
-                for label, flags in losses.items()
+            losses = {
+                "InfoNCE": "infonce --tau 0 --temperature 1",
+                "spectral": "spectral --tau 0.5",
             }
-            return Table("views, linear accuracy", {k: f"--views {k}" for k in kinds}, columns)
+            columns = {
+                f"{dataset} {label}": (f"train_ssl --dataset {dataset} --loss {loss}", "linear")
+                for dataset in datasets[:2]
+                for label, loss in losses.items()
+            }
+            return Table("views", {k: f"--views {k}" for k in kinds}, columns)

@@ -20,8 +20,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import train_noisy  # noqa: E402
 from experiments.plotting import COLOURS, Figure, figure, tidy  # noqa: E402
-from experiments.reproduce import spread  # noqa: E402
-from experiments.run_figures import add_class_legend, embeddings, scatter  # noqa: E402
+from experiments.results import markdown, spread  # noqa: E402
+from experiments.run_figures import embeddings, scatter  # noqa: E402
 from plumbing import flags  # noqa: E402
 from plumbing.errors import Mistake, launch  # noqa: E402
 from specl import optimal_shares  # noqa: E402
@@ -52,16 +52,15 @@ def train(loss: str, noise: float, seed: int, extra: list[str], folder: Path) ->
 
 
 def table(results: Results) -> str:
-    lines = ["| Wrong labels | Training | r2 predicted | r2 | Class mean | kNN | Linear |"]
-    lines.append("|---" * 7 + "|")
+    rows = [["Wrong labels", "Training", "r2 predicted", "r2", "Class mean", "kNN", "Linear"]]
     for (loss, noise), runs in results.items():
         cells = [f"{noise:.0%}", loss, "", ""]
         if loss in LOSSES:
             r2 = predicted_r2(noise, *LOSSES[loss]), statistics.mean(run["r2"] for run in runs)
             cells[2:] = [f"{value:.2f}" for value in r2]
         cells += [spread([run[key] for run in runs]) for key in ("class_mean", "knn", "linear")]
-        lines.append("| " + " | ".join(cells) + " |")
-    return "\n".join(lines)
+        rows.append(cells)
+    return markdown(rows)
 
 
 def draw(results: Results) -> Figure:
@@ -89,10 +88,9 @@ def draw(results: Results) -> Figure:
     share.legend(frameon=False, loc="upper left")
     accuracy.legend(frameon=False, loc="lower left")
     for ax, loss in zip(clouds, [PLAIN, WITH_TAU], strict=True):
-        scatter(ax, *embeddings(Path(results[loss, NOISES[-1]][0]["out"])))
+        scatter(ax, *embeddings(Path(results[loss, NOISES[-1]][0]["out"])), legend=loss == WITH_TAU)
         ax.set_title(f"Embeddings with {NOISES[-1]:.0%} wrong labels\n{loss}", color=colours[loss])
         ax.set_xlabel("test images, in the two strongest directions")
-    add_class_legend(ax)
     return fig
 
 
@@ -108,7 +106,7 @@ def main(argv: list[str] | None = None) -> Results:
         for noise in NOISES
         for loss in [UNTRAINED, *LOSSES]
     }
-    print(f"\nTest accuracy in percent, by three classifiers:\n\n{table(results)}")
+    print(f"\n{table(results)}")
     draw(results).savefig(picture := args.out / "wrong_labels.png", pil_kwargs={"optimize": True})
     print(f"\nThe picture is {picture}")
     return results

@@ -223,6 +223,7 @@ def resolve(script: str, parser: Parser, given: Namespace, recipe: Recipe) -> Na
     check_combinations(args, is_table=recipe["arch"] == "mlp")
 
     changed = [key for key in sorted(settings(args)) if getattr(args, key) != defaults.get(key)]
+    args._chosen = changed  # names the run in a table; what the data fills in later is no choice
     for key, cause in idle(args).items():
         if key in changed:
             warn(f"--{key.replace('_', '-')} has no effect with --{cause} {getattr(args, cause)}")
@@ -287,7 +288,8 @@ def begun(args: Namespace) -> bool:
 
 def stored(args: Namespace) -> dict[str, Any]:
     """The flags as a checkpoint and result.json hold them."""
-    return {key: plain(value) for key, value in vars(args).items() if key != "_defaults"}
+    ours = ("_defaults", "_chosen")
+    return {key: plain(value) for key, value in vars(args).items() if key not in ours}
 
 
 def settings(args: Namespace) -> dict[str, Any]:

@@ -286,6 +286,7 @@ class Run:
         self.result = {
             "format": checkpoints.FORMAT,
             "args": flags.stored(self.args),
+            "chosen": self.args._chosen,
             "code": self.code,
             "versions": {
                 "specl": VERSION,

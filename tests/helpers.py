@@ -156,7 +156,8 @@ def on_images(script):
     """Flags for a quick run of any script."""
     if script == "train_uda":
         return ["--domains", save_images("a.npz", 32), save_images("b.npz", 32, seed=1), *QUICK]
-    return ["--dataset", save_images("a.npz"), *QUICK]
+    noise = ["--noise", 0.4] if script == "train_noisy" else []
+    return ["--dataset", save_images("a.npz"), *noise, *QUICK]
 
 
 class Trap:

@@ -203,7 +203,7 @@ def test_a_gap_in_a_table_is_named_by_row_and_column(value):
 
 def test_what_needs_images_is_refused_on_a_table():
     assert "--views dacl" in refusal("train_ssl", "--dataset", table(), "--views", "simsiam+dacl")
-    assert "--arch mlp" in refusal("train_sup", "--dataset", table(), "--arch", "small")
+    assert "--arch mlp" in refusal("train_sup", "--dataset", table(), *QUICK)
 
 
 def test_an_image_checkpoint_on_a_table_is_not_sent_to_a_flag_that_probe_lacks():

@@ -207,8 +207,8 @@ def test_torchrun_trains_preact18_on_a_downloaded_cifar10(server):
     assert weights("runs/ssl-cifar10-epochs=1")["head.3.weight"].shape == (1024, 2048)
 
 
-def listed(folder, list_name, names, labels, prefix=""):
-    for name, image in zip(names, X, strict=False):
+def listed(folder, list_name, names, labels, prefix="", images=X):
+    for name, image in zip(names, images, strict=False):
         (path := Path("datasets", folder, prefix, name)).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(path)
     lines = [f"{name} {label}\r\n" for name, label in zip(names, labels, strict=True)]
@@ -219,8 +219,9 @@ def test_digits_are_four_domains_or_their_union(server, monkeypatch):
     for name in "svhn", "mnist", "usps":
         publish(name, server[0], monkeypatch)
     for split in "mnist_m_train", "mnist_m_test":
-        listed("mnist_m", f"{split}_labels.txt", [f"{i}.png" for i in range(20)], Y[:20], split)
-    assert (load("mnist-m").train.x.permute(0, 2, 3, 1).numpy() == X[:20]).all()
+        names = [f"{i}.png" for i in range(20)]
+        listed("mnist_m", f"{split}_labels.txt", names, Y[:20], split, images=X[20:])
+    assert (load("mnist-m").train.x.permute(0, 2, 3, 1).numpy() == X[20:40]).all()
     assert load("digits").train.y.tolist() == Y[:80].tolist()
     result = train("train_uda", "--dataset", "digits", *QUICK)
     assert len(result["pairs"]) == 12 and "mnist-m->svhn" in result["pairs"]
@@ -241,7 +242,7 @@ def test_domainnet_takes_its_labels_from_the_lists_and_trains_resnet50():
         for split in "train", "test":
             labels = [0, 344] if (domain, split) == ("painting", "train") else [0, 327, 344]
             names = [f"{domain}/class {label}/{split}.jpg" for label in labels]
-            listed("domainnet", f"{domain}_{split}.txt", names, labels)
+            listed("domainnet", f"{domain}_{split}.txt", names, labels, images=X[3 * len(split) :])
     painting = load("domainnet-painting")
     assert (painting.train.y.tolist(), painting.test.y.tolist()) == ([0, 344], [0, 327, 344])
     assert len(load("domainnet").train) == 11 and len(painting.classes) == 345

@@ -98,5 +98,6 @@ def test_an_accuracy_comes_with_its_test_samples_and_a_dominant_class():
 
 def test_pair_noise_names_its_pairs():
     folder = save_folder("photos", {str(name): 3 for name in range(12)})
-    done = run("train_noisy", "--dataset", folder, "--noise-type", "pair", *QUICK, "--epochs", 0)
+    noise = ["--noise", 0.4, "--noise-type", "pair"]
+    done = run("train_noisy", "--dataset", folder, *noise, *QUICK, "--epochs", 0)
     assert "moves 0 -> 1, 1 -> 10, 10 -> 11, 11 -> 2," in done.stdout and "9 -> 0\n" in done.stdout

@@ -68,7 +68,7 @@ def test_a_table_is_run_by_the_real_script_and_only_once():
     command = "8 --scale laptop --tau 0 --seed 0 --limit 32 --image-size 8 --epochs 1"
     first, second = finish(start("experiments/reproduce", *command.split())), reproduce(command)
     assert "run 2 of 2: python " in first.stderr and second.stderr == ""
-    assert "demo top-1, linear" in first.stdout and first.stdout.endswith("in percent.\n")
+    assert "demo top-1, linear" in first.stdout and "in percent." in first.stdout
     assert first.stdout == second.stdout
     for file in Path("runs").glob("*/result.json"):
         result = json.loads(file.read_text())
@@ -110,3 +110,15 @@ def test_a_row_keeps_the_flags_that_its_label_stands_for():
     command = "3 --scale laptop --noise 0.6 --tau 0 --seed 0 --loss infonce"
     assert [args.loss for args in planned(command)] == ["infonce", "ce", "focal", "gce", "infonce"]
     assert "CE keeps its own --loss" in reproduce(f"{command} --dry-run").stderr
+
+
+def test_a_flag_of_the_users_puts_no_other_run_under_a_label():
+    assert [a.flip for a in planned("flips --seed 0 --no-flip")] == [False, True]
+    losses = [a.loss for a in planned("dacl --scale laptop --seed 0 --loss infonce")]
+    assert losses.count("spectral") == losses.count("infonce") == 6
+    assert [a.tau for a in planned("8 --scale laptop --tau 0 --seed 0 --epochs 3")][1:] == [0]
+
+
+def test_the_number_of_runs_is_said_first_and_a_flags_error_names_its_script():
+    assert "90 runs" in reproduce("1 --dry-run").stderr
+    assert "train_ssl.py" in refusal("experiments/reproduce", "1", "--noise-type", "pair")

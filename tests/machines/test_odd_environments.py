@@ -32,7 +32,8 @@ from plumbing import devices, display, errors, files
     "old", ["sys.version_info = 3, 10", "torch.__version__ = Version('2.9.1')"]
 )
 def test_an_old_python_or_torch_gets_one_line(old):
-    program = "import runpy, sys, torch; from torch.torch_version import TorchVersion as Version"
+    program = "import runpy, sys, torch, torchvision, typing; del typing.Self"  # new in 3.11
+    program += "; from torch.torch_version import TorchVersion as Version"
     program += f"; {old}; runpy.run_module('train_ssl', run_name='__main__')"
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     (line,) = done.stderr.splitlines()

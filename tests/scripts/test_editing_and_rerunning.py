@@ -44,8 +44,8 @@ def test_main_can_be_called_again_while_a_notebook_holds_the_traceback(place, er
     assert "linear" in train_ssl.main(argv) and held.traceback
 
 
-def test_nothing_that_a_script_calls_changes_its_flags(monkeypatch):
-    args = train_ssl.parse_args(words("train_ssl"))
+def test_nothing_that_a_script_calls_changes_a_flag_that_was_given(monkeypatch):
+    args = train_ssl.parse_args(words("train_ssl", "--flip", "--recolour"))
     before = dict(vars(args))
     monkeypatch.setattr(train_ssl, "parse_args", lambda argv: args)
     train_ssl.main()

@@ -17,7 +17,7 @@ from plumbing import devices
     [
         ("train_ssl --dataset cifar", "cifar10, cifar100"),
         ("train_ssl --dataset missing/folder", "missing/folder"),
-        ("train_ssl --dataset table.csv", "np.savez"),
+        ("train_ssl --dataset table.csv", "an .npz file"),
         ("train_ssl --tau -1", "--tau"),
         ("train_ssl --tau nan", "--tau"),
         ("train_ssl --lr 1e39", "--lr"),

@@ -39,4 +39,4 @@ def test_it_brings_its_own_backbone_and_a_flag_overrides_it():
 @pytest.mark.parametrize("flags", [["--recipe", "photos"], ["--arch", "halves"]])
 def test_a_table_is_refused(flags):
     np.savez("t.npz", x_train=np.random.default_rng(0).random((20, 3)), y_train=np.arange(20) % 2)
-    assert " ".join(flags) in refusal("train_ssl", "--dataset", "t.npz", *flags)
+    assert " ".join(flags) in refusal("train_ssl", "--dataset", "t.npz", "--batch-size", 2, *flags)

@@ -13,6 +13,7 @@ from PIL import Image
 
 import classifiers
 import probe
+from model import Encoder
 from plumbing import probe_io
 from plumbing.dataset import Split, check_size
 
@@ -133,14 +134,13 @@ def test_an_adaptation_run_takes_one_of_its_sources_and_data_that_has_moved():
     assert predict(moved[0], "--dataset", moved[1])[0] == rows
 
 
-def test_noise_added_to_a_users_own_labels_is_announced():
-    done = run("train_noisy", *on_images("train_noisy"))
-    assert "--noise 0" in done.stderr and "understates" in done.stdout
-    assert run("train_noisy", *on_images("train_noisy"), "--noise", 0).stderr == ""
+def test_a_run_on_labels_that_are_noisy_already_says_what_its_accuracy_means():
+    done = run("train_noisy", *on_images("train_noisy"), "--noise", 0)
+    assert "understates" in done.stdout and done.stderr == ""
 
 
 def test_the_picture_of_neighbours_puts_like_beside_like():
-    model = torch.nn.Linear(1, 1)
+    model = Encoder("small")
     model.backbone = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
     x = torch.zeros(36, 3, 8, 8, dtype=torch.uint8)
     x[range(36), torch.arange(36) % 3] = 200  # red, green and blue
