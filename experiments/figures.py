@@ -6,7 +6,6 @@
 This file draws the docs' pictures, and run_figures.py draws runs.
 """
 
-import json
 import math
 import sys
 from pathlib import Path
@@ -25,9 +24,6 @@ from experiments.plotting import COLOURS, DOCS, Axes, Figure, figure, save, tidy
 from experiments.run_figures import compare  # noqa: E402
 from plumbing import flags  # noqa: E402
 from plumbing.errors import launch  # noqa: E402
-
-# Other people's accuracies without labels, on the original CIFAR-10.
-PUBLISHED = {"Coates et al. (2011)": 79.6, "Thiry et al. (2021)": 85.5}
 
 
 def draw_views() -> Figure:
@@ -190,43 +186,6 @@ def draw_transfer(graphs: int = 30) -> Figure:
     return fig
 
 
-def timed_runs(recipe: str) -> list[dict[str, Any]]:
-    """The stored self-supervised runs on CIFAR-10, at seed 0 and on two threads, quickest first."""
-    stored = (ROOT / "docs" / "results.jsonl").read_text(encoding="utf-8")
-    wanted = {"script": "train_ssl", "dataset": "cifar10-jpeg", "recipe": recipe, "seed": 0}
-    runs = [
-        run
-        for run in map(json.loads, stored.splitlines())
-        if wanted.items() <= run["args"].items() and run["hardware"]["device"].endswith("2 threads")
-    ]
-    return sorted(runs, key=lambda run: run["seconds"])
-
-
-def draw_minutes() -> Figure:
-    """Accuracy against time for our two recipes, with two published figures as lines."""
-    fig = figure(7, 3.8)
-    ax = fig.subplots()
-    for recipe, colour in zip(["photos", "fast"], COLOURS, strict=False):
-        runs = [run for run in timed_runs(recipe) if run["args"]["epochs"] > 0]
-        points = [(run["seconds"] / 60, run["linear"]) for run in runs]
-        ax.plot(*zip(*points, strict=True), "-o", color=colour, label=f"--recipe {recipe}")
-        defaults = data.recipe("cifar10", choice=recipe)
-        for run, point in zip(runs, points, strict=True):
-            changed = [name for name in ("epochs", "width") if run["args"][name] != defaults[name]]
-            label = " ".join(f"--{name} {run['args'][name]}" for name in changed)
-            ax.annotate(label, point, (4, -6), textcoords="offset points", va="top", color=colour)
-
-    for name, accuracy in PUBLISHED.items():
-        ax.axhline(accuracy, color="0.5", linestyle="--", linewidth=1, zorder=0)
-        label = f"{name}: their {accuracy}%"
-        ax.annotate(label, (0, accuracy), (4, 3), textcoords="offset points", color="0.35")
-    tidy(ax, "CIFAR-10 (JPEG copy), without labels", "minutes on two cores", "linear accuracy, %")
-    ax.margins(0.25, 0.15)
-    ax.set_xlim(left=0)
-    ax.legend(loc="lower right", frameon=False)
-    return fig
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument("--runs", nargs="+", type=Path, metavar="DIR", help="compare these runs")
@@ -234,14 +193,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.runs:
         return compare(args.runs, args.out or Path("runs/pictures"))
-    pictures = dict(
-        views=draw_views(),
-        simplex=draw_simplex(),
-        reduction=draw_reduction(),
-        transfer=draw_transfer(),
-        minutes=draw_minutes(),
-    )
-    save(pictures, args.out or DOCS)
+    drawings = draw_views, draw_simplex, draw_reduction, draw_transfer
+    save({draw.__name__.removeprefix("draw_"): draw() for draw in drawings}, args.out or DOCS)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,8 @@
     python experiments/reproduce.py 1 --dry-run                         # for a scheduler
 
 Finished runs are skipped, interrupted ones continue, and tables share the runs that they have in
-common. Any other flag, such as --data-dir, goes to the scripts. After editing the code, add
---overwrite to train again.
-
-Each run is one process. For several GPUs, take the lines of --dry-run, and write
-`torchrun --nproc-per-node gpu` in place of python.
+common. Any other flag, such as --data-dir or --overwrite, goes to the scripts. Each run is one
+process. For several GPUs, start the lines of --dry-run with `torchrun --nproc-per-node gpu`.
 """
 
 import importlib
@@ -67,10 +64,8 @@ def plan(grid: Table, args: Namespace) -> Cells:
             known = f"has {', '.join(sorted(map(str, values)))}" if values else "does not vary that"
             raise Mistake(f"this table has no cell with --{name} {missing.pop()}; it {known}")
     cells: Cells = {}
-    for (row, row_flags), (column, (start, key)) in product(
-        grid.rows.items(), grid.columns.items()
-    ):
-        own = row_flags.format(source=key.partition("->")[0]).split()
+    for row, (column, (start, key)) in product(grid.rows, grid.columns.items()):
+        own = grid.rows[row].format(source=key.partition("->")[0]).split()
         script, *words = *start.split(), *own
         given = dict(pairwise(words))  # each flag, with the word after it
         filters = [name for name in FILTERS if getattr(args, name) and f"--{name}" in given]
@@ -143,9 +138,8 @@ def report(grid: Table, cells: Cells, args: Namespace) -> str:
     rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
     names = {cell: [Path(command[-1]).name for command in cells[cell]] for cell in cells}
     found = finished(Path(args.runs), set().union(*names.values()))
-    parts = {column: [column] for column in columns} | (
-        {"average": columns} if grid.average else {}
-    )
+    parts = {column: [column] for column in columns}  # a heading, and the columns that it averages
+    parts |= {"average": columns} if grid.average else {}
 
     measures = {column: results.MEASURES.get(key, "") for column, (_, key) in grid.columns.items()}
     lines = [["", *(c if measures.get(c, "") in c else f"{c}, {measures[c]}" for c in parts)]]

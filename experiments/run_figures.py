@@ -39,13 +39,15 @@ def style(name: str, methods: Methods) -> dict[str, Any]:
     return {"color": PALETTE[number], "linestyle": ["-", "--", "-."][lap % 3]}
 
 
-def panels(count: int, width: float, height: float, **shared: bool) -> tuple[Figure, list[Axes]]:
+def panels(
+    count: int, width: float, height: float, sharey: bool = False
+) -> tuple[Figure, list[Axes]]:
     """A figure with this many panels of this size, at most four in a row."""
     rows = math.ceil(count / 4)
     columns = math.ceil(count / rows)
     fig = figure(width * columns + 1, height * rows + 0.5)
     fig.set_dpi(150)
-    axes = list(fig.subplots(rows, columns, squeeze=False, **shared).flat)
+    axes = list(fig.subplots(rows, columns, squeeze=False, sharey=sharey).flat)
     for ax in axes[count:]:
         ax.remove()
     return fig, axes[:count]
@@ -104,16 +106,15 @@ def draw_accuracies(methods: Methods, measures: list[str]) -> Figure:
     for ax, measure in zip(axes, measures, strict=True):
         for row, (name, runs) in enumerate(methods.items()):
             mean, deviation = over_seeds([run["scores"].get(measure, np.nan) for run in runs])
-            look = style(name, methods) | {"fmt": "o", "capsize": 3}
+            look = style(name, methods)
             if not is_sweep:
-                ax.errorbar(mean, row, xerr=deviation, **look)
+                ax.errorbar(mean, row, xerr=deviation, fmt="o", capsize=3, **look)
             elif name == "untrained":
-                ax.axhline(mean, label=name, **style(name, methods))
-                ax.legend(frameon=False)
+                ax.axhline(mean, **look)
+                ax.annotate(name, (0, mean), (0, 3), textcoords="offset points", color="0.4")
             else:
-                ax.errorbar(
-                    sorted(values).index(runs[0]["settings"][along]), mean, deviation, **look
-                )
+                place = sorted(values).index(runs[0]["settings"][along])
+                ax.errorbar(place, mean, yerr=deviation, fmt="o", capsize=3, **look)
         ax.grid(axis="y", color="0.92")
         if is_sweep:
             ax.set_xticks(range(len(values)), map(shown, sorted(values)))

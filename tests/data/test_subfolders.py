@@ -85,7 +85,7 @@ def test_a_class_that_cannot_be_split_gives_no_accuracy_and_is_named_at_the_star
     folder = save_folder("photos", {"cat": 10, "dog/beagle": 5, "dog/poodle": 5})
     done = run("train_sup", "--dataset", folder, *QUICK, "--epochs", 0)
     assert "of dog holds" in done.stderr and "train/ and test/" in done.stderr
-    assert "20 train, 0 test" in done.stdout and "%" not in done.stdout
+    assert "20 train, 0 test" in done.stdout and "linear" not in done.stdout
 
 
 def scans(folder, patients=40):

@@ -20,7 +20,7 @@ def python(*args, cwd=ROOT):
 
 def test_the_theory_pictures_are_those_of_the_docs(tmp_path):
     figures.main(["--out", str(tmp_path)])
-    assert len(list(tmp_path.iterdir())) == 5
+    assert len(list(tmp_path.iterdir())) == 4
     for path in tmp_path.iterdir():
         with Image.open(path) as new, Image.open(ROOT / "docs/pictures" / path.name) as shown:
             assert new.size == pytest.approx(shown.size, rel=0.05)

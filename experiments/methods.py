@@ -1,0 +1,124 @@
+"""Read the user's runs, gather the seeds of each method, and name it by the flags they chose."""
+
+import importlib
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import data
+from experiments.results import MEASURES, Result, is_stale, same_code
+from plumbing import checkpoints, display, flags
+from plumbing.errors import Mistake, one_line, warn
+
+Methods = dict[str, list[Result]]  # a name, and the runs that differ only in their seed
+FIRST = ("script", "dataset", "domains", "loss", "tau", "mu")  # the order of a name's parts
+SYMBOLS = {"tau": "τ", "mu": "μ"}
+
+
+def read_run(folder: Path) -> Result:
+    """A run's result.json, with its log and what we derive from both."""
+    run = checkpoints.upgraded(json.loads((folder / "result.json").read_bytes()))
+    args = Namespace(**{"views": "simsiam"} | run["args"])
+    ignored = {"seed", *flags.idle(args), "dataset" if args.script == "train_uda" else ""}
+    settings = {key: value for key, value in flags.settings(args).items() if key not in ignored}
+    if "chosen" not in run:  # a run from before 0.4.0, so compare it with today's defaults
+        defaults = importlib.import_module(args.script).parse_args([])._defaults
+        defaults |= data.recipe(args.dataset, choice=args.recipe)
+        run["chosen"] = [key for key in settings if settings[key] != defaults.get(key)]
+    scores = {name: run[key] for key, name in MEASURES.items() if key in run}
+    if "average" in run:  # adaptation
+        scores = {pair.replace("->", " → "): x for pair, x in display.accuracies(run).items()}
+        scores["average of the targets"] = run["average"]
+    log = folder / "log.jsonl"
+    lines = log.read_bytes().splitlines() if log.exists() else []
+    return run | {
+        "folder": folder,
+        "seed": args.seed,
+        "settings": settings,
+        "chosen": {"script", flags.data_key(args.script), *run["chosen"]} & settings.keys(),
+        "untrained": args.epochs == 0 and not args.init,
+        "stale": is_stale(run["code"]),
+        "scores": scores,
+        "log": {entry["epoch"]: entry for entry in map(json.loads, lines)},
+    }
+
+
+def read_runs(folders: list[Path]) -> list[Result]:
+    """The finished runs among these folders, in the order of a table's rows."""
+    runs = []
+    for folder in {folder.resolve(): folder for folder in folders}.values():
+        if (folder / "result.json").exists():
+            try:
+                runs.append(read_run(folder))
+            except (ValueError, LookupError, TypeError, AttributeError, ImportError):
+                raise Mistake(f"--runs: {folder} is not as a run writes it; leave it out") from None
+        elif not folder.exists():
+            raise Mistake(f"--runs: {folder} is not a folder; name a training run's --out")
+        elif not display.is_our_picture(folder / "accuracy.png"):
+            warn(f"{folder} is unfinished or no run, and is left out: it has no result.json")
+    if not runs:
+        raise Mistake("--runs: none of these is a finished run")
+    return sorted(runs, key=place)
+
+
+def place(run: Result) -> tuple[Any, ...]:
+    args = run["args"]
+    by_loss = args["loss"] != "spectral", args["loss"]
+    return not run["untrained"], by_loss, args["mu"], args["tau"], args["seed"]
+
+
+def differences(runs: list[Result]) -> set[str]:
+    """The settings that differ. A flag that some runs lack counts only if another run chose it."""
+    found = set()
+    for key in set().union(*(run["settings"] for run in runs)):
+        chosen = any(key in run["chosen"] for run in runs)
+        values = [run["settings"].get(key) for run in runs if chosen or key in run["settings"]]
+        if any(value != values[0] for value in values):
+            found.add(key)
+    return found
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, list):
+        return " + ".join(map(shown, value))
+    text = f"{value:.12g}" if isinstance(value, float) else one_line(value)
+    return "/".join(Path(text).parts[-2:])  # the end of a path is enough
+
+
+def describe(run: Result, keys: set[str]) -> str:
+    """As in "loss = barlow, lambd = 0.02"."""
+    ordered = [key for key in dict.fromkeys([*FIRST, *sorted(keys)]) if key in keys]
+    values = {key: shown(run["settings"][key]) for key in ordered if key in run["settings"]}
+    return ", ".join(f"{SYMBOLS.get(key, key)} = {value}" for key, value in values.items())
+
+
+def gather(runs: list[Result]) -> tuple[Methods, str]:
+    """The methods of these runs, and the choices that all of them share, which no name repeats."""
+    groups: list[list[Result]] = []
+    for run in runs:
+        for group in groups:
+            is_new_seed = all(run["seed"] != other["seed"] for other in group)
+            if is_new_seed and same_code([run, *group]) and not differences([run, *group]):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+
+    trained = [run for run in runs if not run["untrained"]] or runs
+    varied = (differences(runs) - {"epochs"}) | differences(trained)
+    names = []
+    for run, *_ in groups:
+        if run["untrained"]:
+            name = f"untrained, {describe(run, run['chosen'] & varied - {'epochs'})}".strip(", ")
+        elif not (name := describe(run, run["chosen"] & varied)):
+            # It has no choice of its own, so name the defaults that were varied for its loss.
+            rivals = [other for other in trained if other["args"]["loss"] == run["args"]["loss"]]
+            keys = differences(rivals) or {"loss"}
+            name = describe(run, keys) if len(keys) <= 2 else "defaults"
+        names.append(name + (" (stale)" if run["stale"] else ""))
+    methods = {
+        name if names.count(name) == 1 else f"{name}, in {one_line(group[0]['folder'])}": group
+        for name, group in zip(names, groups, strict=True)
+    }
+    return methods, describe(trained[0], trained[0]["chosen"] - varied)
