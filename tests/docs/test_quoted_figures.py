@@ -179,7 +179,7 @@ def test_the_table_of_minutes_is_that_of_the_stored_runs():
 
 
 def test_the_readmes_figures_are_rounded_from_the_results_page():
-    table = (ROOT / "README.md").read_text("utf-8").split("## The four tasks")[1].split("```")[0]
+    table = (ROOT / "README.md").read_text("utf-8").split("| Task |")[1].split("\n\n")[0]
     quoted = re.findall(r"\b\d\d\.\d\b", table)
     means = {f"{float(figure.split()[0]):.1f}" for figure in re.findall(FIGURE, RESULTS)}
     assert quoted and set(quoted) <= means

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchvision
 from helpers import QUICK, ROOT, interrupted_after, on_images, run, save_folder, textures, train
 from PIL import Image
 
@@ -114,3 +115,14 @@ def test_the_docs_loop_trains_a_backbone_of_ones_own(capsys):
     exec(OWN_LOOP.replace("specl.scripts.", ""), {"backbone": backbone, "dataset": dataset})
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert losses[-1] < losses[0] - 0.2
+
+
+def test_a_resnet_50_goes_back_into_torchvision_and_a_backbone_can_be_exported():
+    train("train_ssl", *on_images("train_ssl"), "--arch", "resnet50", "--epochs", 0, "--limit", 16)
+    encoder, x = model.load("out"), torch.rand(2, 3, 16, 16)
+    theirs = torchvision.models.resnet50().eval()
+    missing, unexpected = theirs.load_state_dict(encoder.backbone[1].state_dict(), strict=False)
+    assert missing == ["fc.weight", "fc.bias"] and not unexpected
+    theirs.fc = torch.nn.Identity()
+    torch.testing.assert_close(theirs(encoder.backbone[0](x)), encoder(x))
+    torch.testing.assert_close(torch.export.export(encoder.backbone, (x,)).module()(x), encoder(x))
