@@ -127,13 +127,14 @@ def fit_settings(args: Namespace, train: Split, labelled: Split) -> None:
         args.epochs = max(RECIPES[args.recipe]["epochs"], enough)
 
     changes = [name for name in ("recolour", "flip") if getattr(args, name) is None]
-    choice = dict.fromkeys(changes, True)
-    if changes and flags.begun(args):  # a run keeps its choice
-        choice = checkpoints.read(Path(args.out))["args"]
+    if changes and flags.begun(args):  # a run that continues keeps what it began with
+        is_on = checkpoints.read(Path(args.out))["args"]
     elif changes and labelled.y is not None and "flip" not in flags.idle(args):
-        choice = keeps_labels(labelled, changes, train.x.device)
+        is_on = keeps_labels(labelled, changes, train.x.device)
+    else:  # there is nothing to test
+        is_on = dict.fromkeys(changes, True)
     for name in changes:
-        setattr(args, name, choice[name])
+        setattr(args, name, is_on[name])
 
 
 def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> dict[str, bool]:
@@ -143,7 +144,7 @@ def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> d
     """
     with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
         torch.default_generator.manual_seed(0)
-        draws = torch.stack([errors_after(changes, labelled) for _ in range(3)])  # one is noisy
+        draws = torch.stack([errors_after(changes, labelled) for _ in range(3)])  # to average
     of_each_process = gather(draws.mean(dim=0)[None].to(device)).cpu()
     plain, *changed = of_each_process[0].tolist()  # so that all make the same choice
 
@@ -350,6 +351,7 @@ def load_domains(args: Namespace, like: Scaling | None = None) -> dict[str, Data
         loaded[name] = load(paths[name], args, like, title=f"{name}: ")
         if loaded[name].ranges is not None:
             like = Scaling(loaded[name].ranges, white=0)
+    # Images of over 8 bits must share one value for white, so load any darker domain again.
     white = max(domain.white for domain in loaded.values())
     for name in paths:
         if 0 < loaded[name].white < white:

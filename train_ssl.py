@@ -122,7 +122,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
             view1, view2 = view(x), view(x)  # a positive pair
             z1, z2 = embed(view1), embed(view2)
             loss = loss + criterion(z1, z2, args)
-        return loss, diagnostics(z1, z2)
+        return loss, diagnostics(z1, z2)  # r0, r2 and rank of the last pair, for the log
 
     if args.compile:  # "reduce-overhead" adds CUDA graphs, which suit one process on one GPU
         alone_on_gpu = device.type == "cuda" and not dist.is_initialized()
@@ -143,7 +143,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.update()
                 schedule.step()
                 run.record(loss, terms, norm)
-            run.end_epoch(**probe.watch(model, dataset, run))  # logs and saves
+            watched = probe.watch(model, dataset, run)  # the accuracy of --eval-every
+            run.end_epoch(**watched)  # logs and saves
 
         # ---- Evaluation (B.3, B.6): fit classifiers on the frozen network, and test them
         if run.result or not is_main():  # it was finished before, or another process evaluates

@@ -135,7 +135,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.update()
                 schedule.step()
                 run.record(loss, terms, norm)
-            run.end_epoch(**probe.watch(model, dataset, run))  # logs and saves
+            watched = probe.watch(model, dataset, run)  # the accuracy of --eval-every
+            run.end_epoch(**watched)  # logs and saves
 
         # ---- Evaluation (B.3, B.6): fit classifiers on the frozen network, and test them
         if run.result or not is_main():  # it was finished before, or another process evaluates

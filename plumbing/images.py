@@ -121,7 +121,7 @@ def count_workers(files: int) -> int:
 
     torch's number of threads follows OMP_NUM_THREADS, so a user can lower it in a container. But
     torchrun sets it to 1, although only one of its processes decodes while the others wait.
-    Threads in place of processes were too slow on small files, where Python's own code dominates.
+    Threads in place of processes are too slow on small files, where Python's own code dominates.
     """
     allowed = cores() if processes() > 1 else torch.get_num_threads()
     # A worker that is not forked takes seconds to start, so it must have more to do.
