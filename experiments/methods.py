@@ -35,6 +35,7 @@ def read_run(folder: Path) -> Result:
     return run | {
         "folder": folder,
         "seed": args.seed,
+        "place": (args.epochs > 0, args.loss != "spectral", args.loss, args.mu, args.tau),
         "settings": settings,
         "chosen": {"script", flags.data_key(args.script), *run["chosen"]} & settings.keys(),
         "untrained": args.epochs == 0 and not args.init,
@@ -59,13 +60,7 @@ def read_runs(folders: list[Path]) -> list[Result]:
             warn(f"{folder} is unfinished or no run, and is left out: it has no result.json")
     if not runs:
         raise Mistake("--runs: none of these is a finished run")
-    return sorted(runs, key=place)
-
-
-def place(run: Result) -> tuple[Any, ...]:
-    args = run["args"]
-    by_loss = args["loss"] != "spectral", args["loss"]
-    return not run["untrained"], by_loss, args["mu"], args["tau"], args["seed"]
+    return sorted(runs, key=lambda run: (run["place"], run["seed"]))
 
 
 def differences(runs: list[Result]) -> set[str]:
@@ -93,8 +88,7 @@ def describe(run: Result, keys: set[str]) -> str:
     return ", ".join(f"{SYMBOLS.get(key, key)} = {value}" for key, value in values.items())
 
 
-def gather(runs: list[Result]) -> tuple[Methods, str]:
-    """The methods of these runs, and the choices that all of them share, which no name repeats."""
+def group_seeds(runs: list[Result]) -> list[list[Result]]:
     groups: list[list[Result]] = []
     for run in runs:
         for group in groups:
@@ -102,17 +96,24 @@ def gather(runs: list[Result]) -> tuple[Methods, str]:
             if is_new_seed and same_code([run, *group]) and not differences([run, *group]):
                 group.append(run)
                 break
-        else:
+        else:  # it fits no group
             groups.append([run])
+    return groups
 
+
+def name_methods(runs: list[Result]) -> tuple[Methods, str]:
+    """The methods of these runs, and the choices that all of them share, which no name repeats."""
+    groups = group_seeds(runs)
     trained = [run for run in runs if not run["untrained"]] or runs
     varied = (differences(runs) - {"epochs"}) | differences(trained)
     names = []
     for run, *_ in groups:
+        keys = run["chosen"] & varied
         if run["untrained"]:
-            name = f"untrained, {describe(run, run['chosen'] & varied - {'epochs'})}".strip(", ")
-        elif not (name := describe(run, run["chosen"] & varied)):
-            # It has no choice of its own, so name the defaults that were varied for its loss.
+            name = f"untrained, {describe(run, keys - {'epochs'})}".strip(", ")
+        elif keys:
+            name = describe(run, keys)
+        else:  # it has no choice of its own, so name the defaults that were varied for its loss
             rivals = [other for other in trained if other["args"]["loss"] == run["args"]["loss"]]
             keys = differences(rivals) or {"loss"}
             name = describe(run, keys) if len(keys) <= 2 else "defaults"

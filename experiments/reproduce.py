@@ -45,7 +45,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--dry-run", False, "print the commands of unfinished runs", action="store_true")
     add("--report", False, "print the table as far as it is run", action="store_true")
     args, extra = parser.parse_known_args(argv)
-    args.extra = extra
+    args.extra, args.runs = extra, os.path.expanduser(args.runs)
+    if extra and (argv or sys.argv[1:])[0] != args.table:  # or a flag's value could pass for it
+        raise Mistake("name the table first, and then the flags")
     if any(flag.partition("=")[0] == "--out" for flag in args.extra):
         raise Mistake("each run needs a folder of its own: use --runs, not --out")
     if args.report and "--overwrite" in args.extra:
@@ -71,7 +73,7 @@ def plan(grid: Table, args: Namespace) -> Cells:
         filters = [name for name in FILTERS if getattr(args, name) and f"--{name}" in given]
         if all(FILTERS[name](given[f"--{name}"]) in getattr(args, name) for name in filters):
             own += ["--loss", given["--loss"]] if "--loss" in start else []  # a column's label
-            words = true_to_labels(script, [*words, *args.extra], own, row)
+            words = keep_own_flags(script, [*words, *args.extra], own, row)
             for seed in dict.fromkeys(args.seed):
                 argv = [*words, "--seed", str(seed)]
                 out = Path(args.runs, Path(parse(script, argv).out).name)
@@ -88,7 +90,7 @@ def parse(script: str, words: list[str]) -> Namespace:
         raise Mistake(f"{script}.py: {error}") from error
 
 
-def true_to_labels(script: str, words: list[str], own: list[str], row: str) -> list[str]:
+def keep_own_flags(script: str, words: list[str], own: list[str], row: str) -> list[str]:
     """A command with the settings that a cell's labels stand for. own has those flags."""
     given, kept = parse(script, words), parse(script, [*words, *own])
     for key, cause in flags.idle(kept).items():

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import data
 import probe
-from experiments.methods import SYMBOLS, Methods, differences, gather, read_runs, shown
+from experiments.methods import SYMBOLS, Methods, differences, name_methods, read_runs, shown
 from experiments.plotting import COLOURS, Axes, Figure, figure, rc_context, save, tidy
 from experiments.results import Result, escaped, markdown, same_code, spread
 from plumbing import checkpoints, probe_io
@@ -74,7 +74,8 @@ def draw_curves(methods: Methods) -> Figure:
     found: dict[str, dict[str, list[dict[int, float]]]] = {}  # a panel, a method, and its curves
     for (key, title), name in product(CURVES.items(), methods):
         if curves := [values for run in methods[name] if (values := curve(run, key))]:
-            loss = methods[name][0]["args"]["loss"].replace("spectral", "spectral, without μτ²")
+            loss = methods[name][0]["args"]["loss"]
+            loss = "spectral, without μτ²" if loss == "spectral" else loss
             found.setdefault(title.format(loss), {})[name] = curves
 
     fig, axes = panels(len(found), 3.2, 3 + len(methods) / 30)
@@ -95,10 +96,10 @@ def draw_curves(methods: Methods) -> Figure:
 
 def draw_accuracies(methods: Methods, measures: list[str]) -> Figure:
     """Accuracy against a setting, if only one number varies. Otherwise each method has a row."""
-    trained = [runs[0] for name, runs in methods.items() if name != "untrained"]
-    along, *others = differences(trained) or {""}
+    trained = [runs[0] for runs in methods.values() if not runs[0]["untrained"]]
+    along = " ".join(differences(trained))  # a setting's name only if exactly one differs
     values = [run["settings"].get(along) for run in trained]
-    is_number = not others and all(type(value) in (int, float) for value in values)
+    is_number = all(type(value) in (int, float) for value in values)
     is_sweep = is_number and same_code(trained) and len(set(values)) == len(values) > 1
 
     height = 3 if is_sweep else 0.8 + 0.36 * len(methods)
@@ -109,7 +110,7 @@ def draw_accuracies(methods: Methods, measures: list[str]) -> Figure:
             look = style(name, methods)
             if not is_sweep:
                 ax.errorbar(mean, row, xerr=deviation, fmt="o", capsize=3, **look)
-            elif name == "untrained":
+            elif runs[0]["untrained"]:
                 ax.axhline(mean, **look)
                 ax.annotate(name, (0, mean), (0, 3), textcoords="offset points", color="0.4")
             else:
@@ -147,6 +148,7 @@ def embeddings(folder: Path) -> tuple[Tensor, Tensor | None, list[str]]:
         raise Mistake("its head is a classifier")
     scaling = checkpoints.scaling(checkpoint)
     if args.domains:
+        args.domains, _ = data.locate_domains(args.domains, None)  # refuses missing data
         dataset = union(list(data.load_domains(args, scaling).values()))
     else:
         dataset = data.read(data.locate(args.dataset), args, scaling)
@@ -210,7 +212,7 @@ def draw(methods: Methods, measures: list[str], shared: str) -> dict[str, Figure
 
 def compare(folders: list[Path], out: Path) -> None:
     """Print the table, and save the pictures. Only the table goes to stdout."""
-    methods, shared = gather(read_runs(folders))
+    methods, shared = name_methods(read_runs(folders))
     measures = list(dict.fromkeys(name for runs in methods.values() for name in runs[0]["scores"]))
     rows = [["Method", "Seeds", *measures]]
     for name, runs in methods.items():

@@ -26,7 +26,7 @@ ACCURACIES = {
     "knn": "kNN",
     "class_mean": "class mean",
 }
-LARGE_MISMATCH = 0.25  # the adaptation runs that worked for us stayed below this
+LARGE_MISMATCH = 0.25  # above this, adaptation has usually failed
 SOFTWARE = "specl"  # written into each picture, to tell it from a file of the user's
 quiet_since = math.inf
 

@@ -37,7 +37,7 @@ def fake(command, linear=50, new_flags=None, **more):
 
 
 def gathered():
-    return methods.gather(methods.read_runs(sorted(Path("runs").iterdir())))[0]
+    return methods.name_methods(methods.read_runs(sorted(Path("runs").iterdir())))[0]
 
 
 def seeds():
@@ -148,8 +148,9 @@ def test_runs_of_every_script_and_release_share_one_table():
     train("train_uda", *on_images("train_uda"), out="uda")
     train("train_noisy", "--dataset", "a.npz", *QUICK, "--loss", "ce", out="ce")
     stored = [file.parent for file in ROOT.glob("tests/stored_runs/**/result.json")]
-    found, _ = methods.gather(methods.read_runs([Path("uda"), Path("ce"), *stored]))
+    found, _ = methods.name_methods(methods.read_runs([Path("uda"), Path("ce"), *stored]))
     assert stored and sum(map(len, found.values())) == len(stored) + 2
+    Path("b.npz").unlink()  # which costs only that run's embeddings
     done = run("experiments/figures", "--runs", "uda", "ce")
     assert done.returncode == 0 and "| a → b |" in done.stdout and "| kNN |" in done.stdout
 

@@ -122,3 +122,4 @@ def test_a_flag_of_the_users_puts_no_other_run_under_a_label():
 def test_the_number_of_runs_is_said_first_and_a_flags_error_names_its_script():
     assert "90 runs" in reproduce("1 --dry-run").stderr
     assert "train_ssl.py" in refusal("experiments/reproduce", "1", "--noise-type", "pair")
+    assert "table first" in refusal("experiments/reproduce", "--epochs", "5", "1")
