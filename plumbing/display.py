@@ -168,7 +168,7 @@ def draw_rows(path: Path, batches: list[Tensor]) -> None:
     mark = PngImagePlugin.PngInfo()
     mark.add_text("Software", SOFTWARE)
     with atomic(path) as file:
-        to_pil_image(grid).save(file, "png", pnginfo=mark)
+        to_pil_image(grid.cpu()).save(file, "png", pnginfo=mark)
 
 
 def is_our_picture(path: Path) -> bool:
