@@ -119,7 +119,7 @@ def recipe(*names: str, choice: str) -> dict[str, Any]:
 FEWEST_STEPS = 300  # our recipes need about this many, however few the images are
 
 
-def fit_settings(args: Namespace, train: Split, labelled: Split) -> None:
+def fit_settings(args: Namespace, train: Split, *labelled: Split) -> None:
     """Fill in what the recipe left open. The views are tested on labelled, if it has labels."""
     args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
     if args.epochs is None:
@@ -129,8 +129,8 @@ def fit_settings(args: Namespace, train: Split, labelled: Split) -> None:
     changes = [name for name in ("recolour", "flip") if getattr(args, name) is None]
     if changes and flags.begun(args):  # a run that continues keeps what it began with
         is_on = checkpoints.read(Path(args.out))["args"]
-    elif changes and labelled.y is not None and "flip" not in flags.idle(args):
-        is_on = keeps_labels(labelled, changes, train.x.device)
+    elif changes and labelled[0].y is not None and "flip" not in flags.idle(args):
+        is_on = keeps_labels(join(list(labelled)), changes, train.x.device)
     else:  # there is nothing to test
         is_on = dict.fromkeys(changes, True)
     for name in changes:

@@ -44,13 +44,13 @@ def embed(model: Encoder, split: Split) -> Tensor:
     device = next(model.parameters()).device
     size = min(math.ceil(2**18 / math.prod(split.x.shape[1:])), 1024)  # fewer, if images are large
     features = torch.empty(0)
-    for start in range(0, max(len(split), 1), size):
-        live(f"computing features: {start:,} of {len(split):,}")
-        with model.evaluating():
+    with model.evaluating():
+        for start in range(0, max(len(split), 1), size):
+            live(f"computing features: {start:,} of {len(split):,}")
             f = model.backbone(floats(split.x[start : start + size].to(device)))
-        if start == 0:
-            features = f.new_empty(len(split), f.shape[1])
-        features[start : start + size] = f
+            if start == 0:
+                features = f.new_empty(len(split), f.shape[1])
+            features[start : start + size] = f
     live("")
     if not features.sum(dim=1).isfinite().all():
         raise Mistake("some features are not finite: is the data in the training data's units?")

@@ -36,7 +36,7 @@ import probe
 from classifiers import ETA
 from model import ARCHS, Encoder, Muon, cosine
 from plumbing import devices, flags
-from plumbing.dataset import batches, join, union
+from plumbing.dataset import batches, union
 from plumbing.devices import gather
 from plumbing.domains import domain_names, sources_and_targets
 from plumbing.errors import Mistake, is_main, launch
@@ -109,7 +109,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
 
     # ---- Data and views (B.1, B.2)
     domains = data.load_domains(args)
-    sources = join([domains[name].train for name in sources_and_targets(domains, args.source)])
+    sources = [domains[name].train for name in sources_and_targets(domains, args.source)]
     baseline = args.loss == "ce"
     if baseline:  # source only (ERM): a plain classifier, which sees no other domain
         dataset = domains[args.source]
@@ -117,7 +117,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     else:  # the paper's method, which sees all domains, and no labels
         dataset = union(list(domains.values()))
         train = data.all_samples(dataset).to(device)
-    data.fit_settings(args, train, sources)  # not in the paper: defaults for your own data
+    data.fit_settings(args, train, *sources)  # not in the paper: defaults for your own data
     (view,) = augment.choose(args)
 
     # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.

@@ -19,7 +19,7 @@ from experiments.methods import SYMBOLS, Methods, differences, name_methods, rea
 from experiments.plotting import COLOURS, Axes, Figure, figure, rc_context, save, tidy
 from experiments.results import Result, escaped, markdown, same_code, spread
 from plumbing import checkpoints, probe_io
-from plumbing.dataset import Split, union
+from plumbing.dataset import random_part, union
 from plumbing.errors import Mistake, warn
 
 PALETTE = [*COLOURS, "#E69F00", "#56B4E9", "#332288", "#882255", "#999933", "#000000", "#AA44DD"]
@@ -153,10 +153,10 @@ def embeddings(folder: Path) -> tuple[Tensor, Tensor | None, list[str]]:
     else:
         dataset = data.read(data.locate(args.dataset), args, scaling)
     split = dataset.test or dataset.train
-    rows = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:2000]
+    part = random_part(split, 2000)  # its ids are its rows in split
     model = probe.restore(checkpoint)
-    z = probe.project(model, probe.embed(model, Split(split.x[rows], None, rows.numpy())))
-    return F.normalize(z, dim=1), None if split.y is None else split.y[rows], dataset.classes
+    z = probe.project(model, probe.embed(model, part))
+    return F.normalize(z, dim=1), None if split.y is None else split.y[part.ids], dataset.classes
 
 
 def scatter(ax: Axes, z: Tensor, labels: Tensor | None, classes: list[str], legend: bool) -> None:

@@ -142,6 +142,8 @@ def check_size(source: str, count: int, shape: Sequence[int], remedy: str = "") 
 
 
 def join(splits: list[Split]) -> Split:
+    if len(splits) == 1:  # no need to copy it
+        return splits[0]
     labels = [split.y for split in splits if split.y is not None]
     y = torch.cat(labels) if len(labels) == len(splits) else None
     ids = np.concatenate([split.ids for split in splits])

@@ -252,7 +252,7 @@ def in_blocks(new: Split, probabilities: Callable[[Split], Tensor]) -> tuple[Ten
     confidence, labels = torch.empty(len(new)), torch.empty(len(new), dtype=torch.long)
     for start in range(0, len(new), BLOCK):
         block = slice(start, start + BLOCK)
-        best = probabilities(Split(new.x[block], None, new.ids[block])).cpu().max(dim=1)
+        best = probabilities(new[block]).cpu().max(dim=1)
         confidence[block], labels[block] = best.values, best.indices
     return confidence, labels
 
