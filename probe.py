@@ -33,7 +33,7 @@ from plumbing.run import Run
 
 BASELINES = ("ce", "focal", "gce")  # with these losses, the model's head is the classifier
 KNN_QUERIES = 60_000  # kNN is slow on large data, so it gets at most this many test samples
-Features = tuple[Tensor, Tensor]  # of the training samples, and of the test samples
+BothSplits = tuple[Tensor, Tensor]  # the training samples' features, and the test samples'
 
 # ---- Evaluation (B.3, B.6)
 
@@ -79,7 +79,7 @@ def evaluate(
 
 
 def score(
-    model: Encoder, dataset: Dataset, features: Features, seen: Tensor | None, own_head: bool
+    model: Encoder, dataset: Dataset, features: BothSplits, seen: Tensor | None, own_head: bool
 ) -> dict[str, Any]:
     """What evaluate returns, given the features."""
     rows = splits.unseen(dataset.test, dataset.train, seen)

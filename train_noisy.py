@@ -190,7 +190,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
             # fifth is evaluated after the loop.
             if is_main() and args.epochs - 5 <= epoch < args.epochs - 1:
                 scores = probe.evaluate(model, dataset, run.seen, own_head=baseline)
-                watched |= {"linear": scores["linear"]} if "linear" in scores else {}
+                if "linear" in scores:
+                    watched["linear"] = scores["linear"]
             run.end_epoch(**watched)  # logs and saves
 
         # ---- Evaluation (B.5): fit classifiers on the noisy labels, and test them on clean ones

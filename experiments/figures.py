@@ -193,8 +193,13 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.runs:
         return compare(args.runs, args.out or Path("runs/pictures"))
-    drawings = draw_views, draw_simplex, draw_reduction, draw_transfer
-    save({draw.__name__.removeprefix("draw_"): draw() for draw in drawings}, args.out or DOCS)
+    pictures = dict(
+        views=draw_views(),
+        simplex=draw_simplex(),
+        reduction=draw_reduction(),
+        transfer=draw_transfer(),
+    )
+    save(pictures, args.out or DOCS)
 
 
 if __name__ == "__main__":

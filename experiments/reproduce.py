@@ -129,8 +129,11 @@ def cell_text(seeds: list[list[results.Result]], keys: list[str]) -> str:
     runs = [run for seed in seeds for run in seed if run]
     if not results.same_code(runs):
         return "(mixed)"
-    scores = [[r.get("pairs", r).get(k) for r, k in zip(seed, keys, strict=True)] for seed in seeds]
-    text = results.spread([None if None in seed else statistics.mean(seed) for seed in scores])
+    means = []
+    for seed in seeds:  # an adaptation run keeps its accuracies under "pairs"
+        scores = [run.get("pairs", run).get(key) for run, key in zip(seed, keys, strict=True)]
+        means.append(None if None in scores else statistics.mean(scores))
+    text = results.spread(means)
     return text + (" (stale)" if runs and runs[0]["stale"] else "")
 
 
@@ -141,7 +144,8 @@ def report(grid: Table, cells: Cells, args: Namespace) -> str:
     names = {cell: [Path(command[-1]).name for command in cells[cell]] for cell in cells}
     found = finished(Path(args.runs), set().union(*names.values()))
     parts = {column: [column] for column in columns}  # a heading, and the columns that it averages
-    parts |= {"average": columns} if grid.average else {}
+    if grid.average:
+        parts["average"] = columns
 
     measures = {column: results.MEASURES.get(key, "") for column, (_, key) in grid.columns.items()}
     lines = [["", *(c if measures.get(c, "") in c else f"{c}, {measures[c]}" for c in parts)]]

@@ -97,7 +97,8 @@ def draw_curves(methods: Methods) -> Figure:
 def draw_accuracies(methods: Methods, measures: list[str]) -> Figure:
     """Accuracy against a setting, if only one number varies. Otherwise each method has a row."""
     trained = [runs[0] for runs in methods.values() if not runs[0]["untrained"]]
-    along = " ".join(differences(trained))  # a setting's name only if exactly one differs
+    varied = differences(trained)
+    along = varied.pop() if len(varied) == 1 else ""
     values = [run["settings"].get(along) for run in trained]
     is_number = all(type(value) in (int, float) for value in values)
     is_sweep = is_number and same_code(trained) and len(set(values)) == len(values) > 1
