@@ -141,7 +141,7 @@ def softmax_regression(
 def cross_validated(f: Tensor, y: Tensor, r: int, report: Report) -> Tensor:
     """Scores for the training samples themselves, each from a linear probe fitted without it.
 
-    Give each sample once, since a copy would tell its label.
+    f must hold no sample twice, since the probe would learn a sample's label from its copy.
     """
     scores = f.new_empty(len(f), r)
     order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0)).to(f.device)
@@ -149,7 +149,7 @@ def cross_validated(f: Tensor, y: Tensor, r: int, report: Report) -> Tensor:
     for i, fold in enumerate(folds):
         rest = torch.cat(folds[:i] + folds[i + 1 :])
         scores[fold] = linear(f[rest], y[rest], f[fold], r, report)
-        # A probe that never saw a class cannot judge it. Such a sample's own label barely wins.
+        # If the probe never saw a sample's class, keep that sample's label, at low confidence.
         alone = fold[y[rest].bincount(minlength=r)[y[fold]] == 0]
         scores[alone] = 1e-3 * F.one_hot(y[alone], r).to(f.dtype)
     return scores
@@ -159,8 +159,8 @@ def knn(f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Report) -> Tensor:
     """The k nearest training samples vote, each with the weight exp(cosine / 0.1).
 
     k is 200. If a class has fewer samples, larger classes would outvote it. So k is then a third
-    of the smallest class, but at least 5. Stray classes do not count: those that are ten times
-    smaller than the average, and together hold under 1% of the samples.
+    of the smallest class, but at least 5. Stray classes do not count as the smallest. A stray
+    class is ten times smaller than the average, and all strays hold under 1% of the samples.
     """
     sizes = y.cpu().unique(return_counts=True)[1].sort().values
     is_stray = (10 * sizes < len(y) / len(sizes)) & (sizes.cumsum(0) < 0.01 * len(y))

@@ -1,4 +1,7 @@
-"""The recipes (Appendix B.2), label noise (B.5), the papers' data sets (B.1), and loading."""
+"""The recipes (Appendix B.2), label noise (B.5), the papers' data sets (B.1), and loading.
+
+A recipe leaves some defaults open for your own data. fit_settings, after the recipes, chooses them.
+"""
 
 import math
 import os
@@ -120,7 +123,10 @@ FEWEST_STEPS = 300  # our recipes need about this many, however few the images a
 
 
 def fit_settings(args: Namespace, train: Split, *labelled: Split) -> None:
-    """Fill in what the recipe left open. The views are tested on labelled, if it has labels."""
+    """Choose the defaults that depend on the samples: the batch size, the epochs and the views.
+
+    The run trains on train. The views are tested on the labels of the splits in labelled.
+    """
     args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
     if args.epochs is None:
         enough = math.ceil(FEWEST_STEPS / (len(train) // args.batch_size))
@@ -144,9 +150,10 @@ def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> d
     """
     with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
         torch.default_generator.manual_seed(0)
-        draws = torch.stack([errors_after(changes, labelled) for _ in range(3)])  # to average
+        draws = torch.stack([errors_after(changes, labelled) for _ in range(3)])
+    # One draw is noisy, so average three. All processes take rank 0's result, so they agree.
     of_each_process = gather(draws.mean(dim=0)[None].to(device)).cpu()
-    plain, *changed = of_each_process[0].tolist()  # so that all make the same choice
+    plain, *changed = of_each_process[0].tolist()
 
     # A change fails if it raises the errors by half, by five points, and by five images.
     limit = plain + max(plain / 2, 5, 100 * 5 / len(labelled))
@@ -285,7 +292,7 @@ def load(name: str, args: Namespace, like: Scaling | None = None, title: str = "
 
 
 def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
-    """A data set in the CPU's memory. It is scaled to 0 to 1 like a run's data, if one is given."""
+    """A data set in the CPU's memory. To scale it as a run's data was scaled, pass like."""
     root, size, limit = Path(os.path.expanduser(args.data_dir)), args.image_size, args.limit
     if name in DEMOS:
         return demo(name, size, limit)

@@ -87,7 +87,7 @@ class Encoder(nn.Module):
         return {"backbone": features, "head": twin.head(features)}
 
     def edited_parts(self, checkpoint: dict[str, Any]) -> list[str]:
-        """The parts that hold this checkpoint's weights, but no longer give its outputs."""
+        """Which of backbone and head no longer give the checkpoint's outputs. Load it first."""
         if "fingerprint" not in checkpoint:  # from before 0.4.0, or from another program
             return []
         then, now = checkpoint["fingerprint"], self.fingerprint(checkpoint["shape"])
@@ -317,7 +317,7 @@ class Features(nn.Module):
         self.backbone, self.shape, self.ranges = backbone, shape, ranges
 
     def train(self, mode: bool = True) -> "Features":
-        """While its weights are frozen, it stays in eval mode, so that BatchNorm is frozen too."""
+        """A frozen encoder stays in eval mode, so that BatchNorm's statistics do not change."""
         return super().train(mode and any(weight.requires_grad for weight in self.parameters()))
 
     def forward(self, samples: Any) -> Tensor:

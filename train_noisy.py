@@ -138,7 +138,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         if device.type == "cuda":  # let BatchNorm see the samples of all GPUs
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         network = DistributedDataParallel(network)  # averages the processes' gradients
-        # The second view's pass must not overwrite BatchNorm's buffers. This option has two names.
+        # By default, the second view's pass overwrites BatchNorm's buffers, which breaks the first
+        # view's gradient. PyTorch has renamed this option, so set both names.
         network.broadcast_buffers = network.forward_sync_buffers = False
     dtype = devices.DTYPES[devices.precision_for(model, args)]
     # In fp16, the scaler multiplies the loss so that small gradients do not round to 0.
@@ -185,7 +186,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 schedule.step()
                 run.record(loss, terms, norm)
 
-            watched = probe.watch(model, dataset, run)
+            watched = probe.watch(model, dataset, run)  # the accuracy of --eval-every
             # Table 11 averages the accuracy of the last five epochs. Log four of them here. The
             # fifth is evaluated after the loop.
             if is_main() and args.epochs - 5 <= epoch < args.epochs - 1:

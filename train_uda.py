@@ -134,7 +134,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         if device.type == "cuda":  # let BatchNorm see the samples of all GPUs
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
         network = DistributedDataParallel(network)  # averages the processes' gradients
-        # The second view's pass must not overwrite BatchNorm's buffers. This option has two names.
+        # By default, the second view's pass overwrites BatchNorm's buffers, which breaks the first
+        # view's gradient. PyTorch has renamed this option, so set both names.
         network.broadcast_buffers = network.forward_sync_buffers = False
     dtype = devices.DTYPES[devices.precision_for(model, args)]
     # In fp16, the scaler multiplies the loss so that small gradients do not round to 0.

@@ -35,6 +35,7 @@ def read_run(folder: Path) -> Result:
     return run | {
         "folder": folder,
         "seed": args.seed,
+        # The order of the rows: untrained first, then our loss, then the others.
         "place": (args.epochs > 0, args.loss != "spectral", args.loss, args.mu, args.tau),
         "settings": settings,
         "chosen": {"script", flags.data_key(args.script), *run["chosen"]} & settings.keys(),
@@ -89,6 +90,7 @@ def describe(run: Result, keys: set[str]) -> str:
 
 
 def group_seeds(runs: list[Result]) -> list[list[Result]]:
+    """Groups of runs that differ only in their seed."""
     groups: list[list[Result]] = []
     for run in runs:
         for group in groups:
@@ -102,7 +104,7 @@ def group_seeds(runs: list[Result]) -> list[list[Result]]:
 
 
 def name_methods(runs: list[Result]) -> tuple[Methods, str]:
-    """The methods of these runs, and the choices that all of them share, which no name repeats."""
+    """Each method under its name, and a line that lists the flags that all methods share."""
     groups = group_seeds(runs)
     trained = [run for run in runs if not run["untrained"]] or runs
     varied = (differences(runs) - {"epochs"}) | differences(trained)

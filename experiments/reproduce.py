@@ -46,7 +46,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--report", False, "print the table as far as it is run", action="store_true")
     args, extra = parser.parse_known_args(argv)
     args.extra, args.runs = extra, os.path.expanduser(args.runs)
-    if extra and (argv or sys.argv[1:])[0] != args.table:  # or a flag's value could pass for it
+    if extra and (argv or sys.argv[1:])[0] != args.table:  # --epochs 5 1 would mean Table 5
         raise Mistake("name the table first, and then the flags")
     if any(flag.partition("=")[0] == "--out" for flag in args.extra):
         raise Mistake("each run needs a folder of its own: use --runs, not --out")
@@ -91,7 +91,7 @@ def parse(script: str, words: list[str]) -> Namespace:
 
 
 def keep_own_flags(script: str, words: list[str], own: list[str], row: str) -> list[str]:
-    """A command with the settings that a cell's labels stand for. own has those flags."""
+    """The flags in words, with the row's own added again if the user's flags overrode them."""
     given, kept = parse(script, words), parse(script, [*words, *own])
     for key, cause in flags.idle(kept).items():
         if f"--{key}" in own:
@@ -106,7 +106,8 @@ def keep_own_flags(script: str, words: list[str], own: list[str], row: str) -> l
 
 def finished(runs: Path, names: set[str]) -> dict[str, results.Result]:
     """Finished runs by name: from a folder of runs, or from a file with a run on each line."""
-    unedited = {"code": {"specl": "0.1.0"}, "stale": False}  # your edits do not touch stored runs
+    # An earlier release's run never counts as stale, so give the stored runs such a version.
+    unedited = {"code": {"specl": "0.1.0"}, "stale": False}
     if runs.is_file():
         try:
             lines = filter(bytes.strip, runs.read_bytes().splitlines())
@@ -176,7 +177,7 @@ def main(argv: list[str] | None = None) -> None:
     again = "--overwrite" in args.extra
     to_run = [out for out in commands if again or not Path(out, "result.json").exists()]
     if args.dry_run or (to_run and not args.report):
-        print(f"this table needs {len(commands)} runs; {len(to_run)} are to do", file=sys.stderr)
+        print(f"this table needs {len(commands)} runs; {len(to_run)} remain", file=sys.stderr)
 
     failed = False
     for number, out in enumerate([] if args.report else to_run, start=1):

@@ -20,6 +20,7 @@ MARKS = {
 
 def is_stale(code: dict[str, str]) -> bool:
     """Whether the code has been edited since this record. For another release, we cannot tell."""
+    # The record's one other key is the script's name. A record of 0.1.0 has none.
     scripts = code.keys() - {"specl", *resuming.TRAINING, *resuming.EVALUATION}
     script = Path(__file__).parents[1] / min(scripts, default="train_ssl.py")
     return bool(resuming.edited(code, resuming.code(script)))

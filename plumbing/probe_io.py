@@ -119,7 +119,7 @@ def check_source(
 
 
 def leak_in(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> str:
-    """The reason, if the run's own data can give it no true accuracy; or else ""."""
+    """Why an accuracy on the run's own data could be too high, or "" if it can be trusted."""
     if args.limit == checkpoint["args"]["limit"]:
         differs = checksum(dataset) != checkpoint["checksum"]
     else:  # the checksums cannot be compared, but old runs split subfolders in another way

@@ -156,7 +156,7 @@ def hashes(x: np.ndarray) -> np.ndarray:
 
 
 def record(split: Split, earlier: Tensor | None) -> Tensor:
-    """The earlier hashes, and those by which these samples are known again at any image size."""
+    """The earlier hashes, plus these samples'. Images are hashed before and after resizing."""
     known = [hashes(split.x.cpu().numpy()), split.originals, earlier]
     return torch.cat([torch.as_tensor(part) for part in known if part is not None]).unique()
 
