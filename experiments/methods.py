@@ -19,7 +19,7 @@ SYMBOLS = {"tau": "τ", "mu": "μ"}
 def read_run(folder: Path) -> Result:
     """A run's result.json, with its log and what we derive from both."""
     run = checkpoints.upgraded(json.loads((folder / "result.json").read_bytes()))
-    args = Namespace(**{"views": "simsiam"} | run["args"])
+    args = Namespace(**run["args"])
     ignored = {"seed", *flags.idle(args), "dataset" if args.script == "train_uda" else ""}
     settings = {key: value for key, value in flags.settings(args).items() if key not in ignored}
     if "chosen" not in run:  # a run from before 0.4.0, so compare it with today's defaults
