@@ -1,8 +1,7 @@
 """The classifiers that judge features: linear, class means (B.6), adaptation's heads, and kNN.
 
-A classifier is fitted to the features f and labels y of training samples from r classes. It returns
-class scores for the features f_test. class_means differs: it returns the means, and probe.py scores
-with them. No classifier is given a test label.
+A classifier is fitted to the features f and labels y of training samples from r classes. Each fit_
+function returns a function from features to class scores. No classifier is given a test label.
 """
 
 import math
@@ -15,7 +14,12 @@ from torch import Tensor, nn
 from model import cosine
 
 ETA = 0.01  # the eta of Eq. 3.4. The paper gives no value, so this one is our choice.
-Report = Callable[[str], object]  # a function that is called with lines of progress
+Classifier = Callable[[Tensor], Tensor]  # N x features in, N x r class scores out
+Report = Callable[[str], None]  # a function that is called with lines of progress
+
+
+def silent(line: str) -> None:
+    """Show no progress."""
 
 
 def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
@@ -27,8 +31,8 @@ def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
 # ---- The paper's classifiers
 
 
-def linear(f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Report = str) -> Tensor:
-    """The linear probe (B.3)."""
+def linear(f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Report = silent) -> Tensor:
+    """The class scores of the linear probe (B.3) for the features f_test."""
     return fit_linear(f, y, r, report)(f_test)
 
 
@@ -38,24 +42,25 @@ def class_means(z: Tensor, y: Tensor, r: int) -> Tensor:
     return sums / y.bincount(minlength=r).clamp(min=1)[:, None]
 
 
-def ridge(f: Tensor, y: Tensor, f_test: Tensor, r: int, eta: float = ETA) -> Tensor:
+def fit_ridge(f: Tensor, y: Tensor, r: int, eta: float = ETA) -> Classifier:
     """Adaptation's --head ridge: the minimiser of Eq. 3.4, in closed form."""
-    f, f_test = f.cpu().double(), f_test.cpu().double()
+    f = f.cpu().double()
     targets = F.one_hot(y.cpu(), r).double() - 1 / r
     penalty = eta * len(f) * torch.eye(f.shape[1], dtype=f.dtype)  # Eq. 3.4 adds eta per sample
-    return f_test @ torch.linalg.solve(f.T @ f + penalty, f.T @ targets)
+    w = torch.linalg.solve(f.T @ f + penalty, f.T @ targets)
+    return lambda f_new: f_new.cpu().double() @ w
 
 
-def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool) -> Tensor:
-    """Adaptation's --head linear: a linear layer, trained by SGD with the settings of B.4.
+def fit_scheduled(
+    f: Tensor, y: Tensor, r: int, epochs: int, batch_size: int, lr: float, decay: float = 1e-5
+) -> Classifier:
+    """Adaptation's --head linear (B.4): a linear layer, trained by SGD with a weight decay.
 
-    B.4 has one schedule for DomainNet, which large chooses, and one for the digits. It does not
-    give the momentum, the cosine decay or the digits' batch size, so those are our choices.
+    B.4 does not give the momentum or the cosine schedule, so those are our choices.
     """
-    epochs, batch_size, lr = (100, 2048, 0.1) if large else (10, 512, 0.005)
     torch.manual_seed(0)
     head = nn.Linear(f.shape[1], r).to(f.device)
-    optimizer = torch.optim.SGD(head.parameters(), lr, momentum=0.9, weight_decay=1e-5)
+    optimizer = torch.optim.SGD(head.parameters(), lr, momentum=0.9, weight_decay=decay)
     schedule = cosine(optimizer, steps=epochs * math.ceil(len(f) / batch_size))
     for _ in range(epochs):
         for rows in torch.randperm(len(f)).to(f.device).split(batch_size):
@@ -63,13 +68,13 @@ def scheduled(f: Tensor, y: Tensor, f_test: Tensor, r: int, large: bool) -> Tens
             F.cross_entropy(head(f[rows]), y[rows]).backward()
             optimizer.step()
             schedule.step()
-    return head(f_test).detach()
+    return head.requires_grad_(False)
 
 
 # ---- Not in the paper: how we fit the linear probe, and kNN
 
 
-def fit_linear(f: Tensor, y: Tensor, r: int, report: Report) -> Callable[[Tensor], Tensor]:
+def fit_linear(f: Tensor, y: Tensor, r: int, report: Report = silent) -> Classifier:
     """Softmax regression on standardised features. Returns a function from features to scores.
 
     It has no learning rate to tune. Its L2 weight is the one that best predicts the labels of a
@@ -138,7 +143,7 @@ def softmax_regression(
     return start + directions @ move.detach()
 
 
-def cross_validated(f: Tensor, y: Tensor, r: int, report: Report) -> Tensor:
+def cross_validated(f: Tensor, y: Tensor, r: int, report: Report = silent) -> Tensor:
     """Scores for the training samples themselves, each from a linear probe fitted without it.
 
     f must hold no sample twice, since the probe would learn a sample's label from its copy.
@@ -155,7 +160,7 @@ def cross_validated(f: Tensor, y: Tensor, r: int, report: Report) -> Tensor:
     return scores
 
 
-def knn(f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Report) -> Tensor:
+def knn(f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Report = silent) -> Tensor:
     """The k nearest training samples vote, each with the weight exp(cosine / 0.1).
 
     k is 200. If a class has fewer samples, larger classes would outvote it. So k is then a third
@@ -171,7 +176,7 @@ def knn(f: Tensor, y: Tensor, f_test: Tensor, r: int, report: Report) -> Tensor:
 
 
 @torch.no_grad()
-def neighbours(f: Tensor, f_test: Tensor, k: int, report: Report) -> tuple[Tensor, Tensor]:
+def neighbours(f: Tensor, f_test: Tensor, k: int, report: Report = silent) -> tuple[Tensor, Tensor]:
     """For each row of f_test, its k nearest rows of f: their cosines, and their row numbers."""
     f, found = F.normalize(f, dim=1), []
     # All cosines at once may not fit in memory, so compute them a block at a time. The blocks

@@ -1,9 +1,8 @@
 """The recipes (Appendix B.2), label noise (B.5), the papers' data sets (B.1), and loading.
 
-A recipe leaves some defaults open for your own data. fit_settings, after the recipes, chooses them.
+A recipe leaves some defaults open for your own data. your_data.py chooses them.
 """
 
-import math
 import os
 from argparse import Namespace
 from dataclasses import replace
@@ -11,15 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-import augment
-from classifiers import ridge
-from model import pooled
-from plumbing import arrays, checkpoints, diagnosis, domains, downloads, flags, folders, images
-from plumbing.dataset import Dataset, Listing, Scaling, Split, fit_batch_size, floats, join, union
-from plumbing.devices import gather
+from plumbing import arrays, diagnosis, domains, downloads, folders, images
+from plumbing.dataset import Dataset, Listing, Scaling, Split, join, union
 from plumbing.errors import Mistake, say
 from plumbing.splits import number_classes
 
@@ -97,7 +90,7 @@ IN_HELP = {"the demo": RECIPES["demo"], "CIFAR": RECIPES["small images"]}  # --h
 def recipe(*names: str, choice: str) -> dict[str, Any]:
     """The defaults for these data sets at this --recipe. The first name chooses among RECIPES.
 
-    A default of None depends on the samples. fit_settings fills it in once they are loaded.
+    A default of None depends on the samples. your_data.py fills it in once they are loaded.
     """
     if arrays.is_table(names[0]):
         if choice == "photos":
@@ -115,77 +108,6 @@ def recipe(*names: str, choice: str) -> dict[str, Any]:
     if any(name in DIGITS for name in names):
         defaults["flip"] = False  # the paper mirrors digits too, but that changes their meaning
     return defaults
-
-
-# ---- Not in the paper: the defaults that depend on the samples
-
-FEWEST_STEPS = 300  # our recipes need about this many, however few the images are
-
-
-def fit_settings(args: Namespace, train: Split, *labelled: Split) -> None:
-    """Choose the defaults that depend on the samples: the batch size, the epochs and the views.
-
-    The run trains on train. The views are tested on the labels of the splits in labelled.
-    """
-    args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
-    if args.epochs is None:
-        enough = math.ceil(FEWEST_STEPS / (len(train) // args.batch_size))
-        args.epochs = max(RECIPES[args.recipe]["epochs"], enough)
-
-    changes = [name for name in ("recolour", "flip") if getattr(args, name) is None]
-    if changes and flags.begun(args):  # a run that continues keeps what it began with
-        is_on = checkpoints.read(Path(args.out))["args"]
-    elif changes and labelled[0].y is not None and "flip" not in flags.idle(args):
-        is_on = keeps_labels(join(list(labelled)), changes, train.x.device)
-    else:  # there is nothing to test
-        is_on = dict.fromkeys(changes, True)
-    for name in changes:
-        setattr(args, name, is_on[name])
-
-
-def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> dict[str, bool]:
-    """The test of the views: for each change, whether the classes can still be told apart.
-
-    A view that erases the label, such as a mirrored arrow, makes wrong connections in the graph.
-    """
-    with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
-        torch.default_generator.manual_seed(0)
-        draws = torch.stack([errors_after(changes, labelled) for _ in range(3)])
-    # One draw is noisy, so average three. All processes take rank 0's result, so they agree.
-    of_each_process = gather(draws.mean(dim=0)[None].to(device)).cpu()
-    plain, *changed = of_each_process[0].tolist()
-
-    # A change fails if it raises the errors by half, by five points, and by five images.
-    limit = plain + max(plain / 2, 5, 100 * 5 / len(labelled))
-    errors = dict(zip(changes, changed, strict=True))
-    keeps = {name: errors[name] < limit for name in changes}
-    diagnosis.report_views(plain, errors, keeps)
-    return keeps
-
-
-@torch.no_grad()
-def errors_after(changes: list[str], labelled: Split) -> Tensor:
-    """A quick classifier's errors in percent: on the images as they are, then after each change."""
-    rows = torch.randperm(len(labelled))[:2000]
-    y = labelled.labels[rows]
-    small = [F.interpolate(floats(labelled.x[part]), 20, mode="area") for part in rows.split(50)]
-    x = torch.cat(small)
-    versions = {
-        "recolour": augment.recoloured(x, augment.chance(x, augment.JITTER)),
-        "flip": torch.where(augment.chance(x, 0.5), x.flip(3), x),
-    }
-    network = pooled(width=64)  # untrained: random features are enough to show what is lost
-    errors = []
-    for version in x, *(versions[name] for name in changes):
-        f = network(version)
-        f = (f - f.mean(dim=0)) / (f.std(dim=0) + 1e-6)
-        wrong = 0
-        for fold in range(5):  # each fifth is classified by a fit on the other four
-            held = torch.arange(len(y)) % 5 == fold
-            scores = ridge(f[~held], y[~held], f[held], r=int(y.max()) + 1, eta=0.1)
-            wrong += int((scores.argmax(dim=1) != y[held]).sum())
-        errors.append(100 * wrong / len(y))
-    return torch.tensor(errors)
 
 
 # ---- Label noise (B.5)
@@ -292,8 +214,9 @@ def load(name: str, args: Namespace, like: Scaling | None = None, title: str = "
 
 
 def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
-    """A data set in the CPU's memory. To scale it as a run's data was scaled, pass like."""
+    """A data set in the CPU's memory. It is scaled as like says, or else as args says."""
     root, size, limit = Path(os.path.expanduser(args.data_dir)), args.image_size, args.limit
+    ranges, white = like or args._scaling
     if name in DEMOS:
         return demo(name, size, limit)
     if name in DOMAINS:  # a group's domains, as one data set
@@ -301,7 +224,6 @@ def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
     if name in downloads.SOURCES:  # torchvision's
         return arrays.build(name, downloads.fetch(name, root), size, limit)
     if name not in NAMES and Path(name).is_file():  # the user's .npz
-        ranges = like.ranges if like else checkpoints.earlier_ranges(args, Path(name))
         return arrays.read(Path(name), size, limit, ranges)
 
     # The other data sets are folders of image files.
@@ -319,7 +241,6 @@ def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
         folder = Path(name)
         folders.keep_out(folder, {"--data-dir": str(root), "--out": args.out})
         train, test, classes, subfolders = folders.layout(folder)
-    white = like.white if like else checkpoints.earlier_white(args)
     dataset = images.read(
         name, folder, train, test, classes, size=size, limit=limit, data_dir=root, white=white
     )
@@ -349,10 +270,10 @@ def locate_domains(names: list[str], source: str | None) -> tuple[list[str], str
     return paths, domains.source_name(paths, source)
 
 
-def load_domains(args: Namespace, like: Scaling | None = None) -> dict[str, Dataset]:
+def load_domains(args: Namespace) -> dict[str, Dataset]:
     """The data sets of --domains by their short names, scaled alike and with the same classes."""
     paths = dict(zip(domains.domain_names(args.domains), args.domains, strict=True))
-    loaded = {}
+    loaded, like = {}, None
     # Load the source first. If the domains are tables, its ranges then scale them all.
     for name in sorted(paths, key=lambda name: name != args.source):
         loaded[name] = load(paths[name], args, like, title=f"{name}: ")

@@ -23,6 +23,22 @@ from torch.optim.lr_scheduler import LambdaLR
 
 # To add a backbone, put its name here, and a branch into Encoder.
 ARCHS = ["small", "pooled", "halves", "preact18", "resnet50", "mlp"]
+BASELINES = ("ce", "focal", "gce")  # these losses take class scores, so their head is a classifier
+
+
+def build(settings: dict[str, Any], shape: Sequence[int], classes: int) -> "Encoder":
+    """The network for a run's flags. The scripts, probe.py and load all build it here.
+
+    Pass a flag of your own as settings.get("dim", 128), since other runs do not have that flag.
+    """
+    return Encoder(
+        settings["arch"],
+        shape,
+        width=settings["width"],
+        depth=settings["depth"],
+        output_bn=settings["output_bn"],
+        classes=classes if settings["loss"] in BASELINES else None,
+    )
 
 
 class Encoder(nn.Module):
@@ -290,7 +306,7 @@ def load(path: str | Path) -> "Features":
         raise ValueError(f"{file} is not a checkpoint of specl, or it needs a newer version")
 
     args, weights = checkpoint["args"], checkpoint["model"]
-    model = Encoder(args["arch"], checkpoint["shape"], width=args["width"], depth=args["depth"])
+    model = build(args, checkpoint["shape"], len(checkpoint["classes"]))
     model.head = nn.Identity()
     edited = f"model.py no longer builds the network that {file} was trained with; undo the edit"
     try:

@@ -30,8 +30,9 @@ from torch.optim import SGD, Optimizer
 
 import augment
 import data
-import probe
-from model import ARCHS, Encoder, Muon, cosine
+import evaluate
+import your_data
+from model import ARCHS, Muon, build, cosine
 from plumbing import devices, diagnosis, flags
 from plumbing.dataset import batches
 from plumbing.devices import gather
@@ -76,7 +77,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args.dataset = data.locate(args.dataset)
     recipe = data.recipe(args.dataset, choice=args.recipe)
     recipe["noise"] = 0.4 if args.dataset in data.NAMES else 0.0
-    return flags.resolve("train_noisy", parser, args, recipe)
+    args = flags.resolve("train_noisy", parser, args, recipe)
+    your_data.inherit(args)  # not in the paper: what the run takes from --init or --out
+    return args
 
 
 def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor:
@@ -84,7 +87,7 @@ def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor
 
     z1 and z2 are the embeddings of the two views. They are N x d, and not yet normalised.
     Under mixed precision they are in bf16 or fp16.
-    If your loss takes class scores, as the baselines do, also add its name to probe.BASELINES.
+    If your loss takes class scores, as the baselines do, also add its name to model.BASELINES.
     """
     if args.loss in ("spectral", "infonce"):
         if args.loss == "spectral":
@@ -120,16 +123,12 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     dataset, noise_rate = data.add_noise(dataset, args.noise, args.noise_type, args.seed)
     diagnosis.report_noise(dataset, args)
     train = data.labelled_samples(dataset).to(device)
-    data.fit_settings(args, train, dataset.train)  # not in the paper: defaults for your own data
+    your_data.fit_settings(args, train, dataset.train)  # on your data, labels test the views
     (view,) = augment.choose(args)
 
     # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.
     torch.manual_seed(args.seed)
-    baseline = args.loss in probe.BASELINES  # then the head is a classifier
-    classes = len(dataset.classes) if baseline else None
-    model = Encoder(
-        args.arch, dataset.shape, args.width, args.depth, output_bn=args.output_bn, classes=classes
-    )
+    model = build(vars(args), dataset.shape, len(dataset.classes))
 
     # ---- Speed and several GPUs; not in the paper
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
@@ -163,7 +162,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     def loss_of(x: Tensor, y: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         view1, view2 = view(x), view(x)  # a positive pair
         z1, z2 = embed(view1), embed(view2)
-        terms = {} if baseline else diagnostics(z1, z2)
+        terms = {} if model.classifies else diagnostics(z1, z2)
         return criterion(z1, z2, gather(y), args), terms
 
     if args.compile:  # "reduce-overhead" adds CUDA graphs, which suit one process on one GPU
@@ -185,12 +184,13 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.update()
                 schedule.step()
                 run.record(loss, terms, norm)
+            run.remeasure_batchnorm()  # only in a short run
 
-            watched = probe.watch(model, dataset, run)  # the accuracy of --eval-every
+            watched = evaluate.watch(model, dataset, run.seen, epoch, args.eval_every)
             # Table 11 averages the accuracy of the last five epochs. Log four of them here. The
             # fifth is evaluated after the loop.
             if is_main() and args.epochs - 5 <= epoch < args.epochs - 1:
-                scores = probe.evaluate(model, dataset, run.seen, own_head=baseline)
+                scores = evaluate.accuracies(model, dataset, run.seen, args)
                 if "linear" in scores:
                     watched["linear"] = scores["linear"]
             run.end_epoch(**watched)  # logs and saves
@@ -198,8 +198,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         # ---- Evaluation (B.5): fit classifiers on the noisy labels, and test them on clean ones
         if run.result or not is_main():  # it was finished before, or another process evaluates
             return run.result
-        probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
-        scores = probe.evaluate(model, dataset, run.seen, own_head=baseline)
+        evaluate.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
+        scores = evaluate.accuracies(model, dataset, run.seen, args)
         last5 = [entry["linear"] for entry in [*run.log, scores] if "linear" in entry]
         if "linear" in scores:  # it is missing if the data has no test labels
             scores |= {"last5_mean": statistics.mean(last5), "last5_std": statistics.pstdev(last5)}

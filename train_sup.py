@@ -25,8 +25,9 @@ from torch.optim import SGD, Optimizer
 
 import augment
 import data
-import probe
-from model import ARCHS, Encoder, Muon, cosine
+import evaluate
+import your_data
+from model import ARCHS, Muon, build, cosine
 from plumbing import devices, flags
 from plumbing.dataset import batches
 from plumbing.devices import gather
@@ -48,7 +49,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     args.dataset = data.locate(args.dataset)
     recipe = data.recipe(args.dataset, choice=args.recipe)
-    return flags.resolve("train_sup", parser, args, recipe)
+    args = flags.resolve("train_sup", parser, args, recipe)
+    your_data.inherit(args)  # not in the paper: what the run takes from --init or --out
+    return args
 
 
 def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor:
@@ -76,12 +79,12 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     # ---- Data and views (B.1, B.2)
     dataset = data.load(args.dataset, args)
     train = data.labelled_samples(dataset).to(device)
-    data.fit_settings(args, train, dataset.train)  # not in the paper: defaults for your own data
+    your_data.fit_settings(args, train, dataset.train)  # on your data, labels test the views
     (view,) = augment.choose(args)
 
     # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.
     torch.manual_seed(args.seed)
-    model = Encoder(args.arch, dataset.shape, args.width, args.depth, output_bn=args.output_bn)
+    model = build(vars(args), dataset.shape, len(dataset.classes))
 
     # ---- Speed and several GPUs; not in the paper
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
@@ -136,14 +139,14 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.update()
                 schedule.step()
                 run.record(loss, terms, norm)
-            watched = probe.watch(model, dataset, run)  # the accuracy of --eval-every
-            run.end_epoch(**watched)  # logs and saves
+            run.remeasure_batchnorm()  # only in a short run
+            run.end_epoch(**evaluate.watch(model, dataset, run.seen, epoch, args.eval_every))
 
         # ---- Evaluation (B.3, B.6): fit classifiers on the frozen network, and test them
         if run.result or not is_main():  # it was finished before, or another process evaluates
             return run.result
-        probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
-        return run.finish(probe.evaluate(model, dataset, run.seen))
+        evaluate.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
+        return run.finish(evaluate.accuracies(model, dataset, run.seen, args))
 
 
 if __name__ == "__main__":

@@ -32,9 +32,10 @@ from torch.optim import SGD, Optimizer
 
 import augment
 import data
-import probe
+import evaluate
+import your_data
 from classifiers import ETA
-from model import ARCHS, Encoder, Muon, cosine
+from model import ARCHS, Muon, build, cosine
 from plumbing import devices, flags
 from plumbing.dataset import batches, union
 from plumbing.devices import gather
@@ -82,7 +83,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.loss == "ce" and not args.source:
         raise Mistake(f"--loss ce needs a --source: {', '.join(domain_names(args.domains))}")
     recipe = data.recipe(*args.domains, choice=args.recipe)
-    return flags.resolve("train_uda", parser, args, recipe)
+    args = flags.resolve("train_uda", parser, args, recipe)
+    your_data.inherit(args)  # not in the paper: what the run takes from --init or --out
+    return args
 
 
 def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
@@ -117,15 +120,12 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     else:  # the paper's method, which sees all domains, and no labels
         dataset = union(list(domains.values()))
         train = data.all_samples(dataset).to(device)
-    data.fit_settings(args, train, *sources)  # not in the paper: defaults for your own data
+    your_data.fit_settings(args, train, *sources)  # on your data, labels test the views
     (view,) = augment.choose(args)
 
     # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.
     torch.manual_seed(args.seed)
-    classes = len(dataset.classes) if baseline else None  # a baseline's head is a classifier
-    model = Encoder(
-        args.arch, dataset.shape, args.width, args.depth, output_bn=args.output_bn, classes=classes
-    )
+    model = build(vars(args), dataset.shape, len(dataset.classes))
 
     # ---- Speed and several GPUs; not in the paper
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
@@ -183,13 +183,14 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
                 scaler.update()
                 schedule.step()
                 run.record(loss, terms, norm)
+            run.remeasure_batchnorm()  # only in a short run
             run.end_epoch()  # logs and saves
 
         # ---- Evaluation (B.4): fit a classifier on each source, and test it on the others
         if run.result or not is_main():  # it was finished before, or another process evaluates
             return run.result
-        probe.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
-        return run.finish(probe.transfer(model, domains, run.seen, args))
+        evaluate.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
+        return run.finish(evaluate.transfer(model, domains, run.seen, args))
 
 
 if __name__ == "__main__":

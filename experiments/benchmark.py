@@ -34,7 +34,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import augment  # noqa: E402
 import train_ssl  # noqa: E402
-from model import Encoder  # noqa: E402
+from model import Encoder, build  # noqa: E402
 from plumbing import devices, flags, run  # noqa: E402
 from plumbing.dataset import batches  # noqa: E402
 from plumbing.errors import Mistake, launch  # noqa: E402
@@ -205,7 +205,7 @@ def limit(job: Namespace) -> None:
         torch.rand(2, 3, args.image_size, args.image_size), scale=args.view_scale
     )
     with FlopCounterMode(display=False) as counter:
-        Encoder(args.arch, width=args.width)(view).sum().backward()
+        build(vars(args), view.shape[1:], classes=0)(view).sum().backward()
     side, repeats = (2048, 4) if job.device.type == "cpu" else (8192, 50)
     dtype = devices.DTYPES[devices.precision("auto", job.device)]
     a, b, product = torch.randn(3, side, side, device=job.device).to(dtype)

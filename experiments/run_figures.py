@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import data
+import evaluate
 import probe
 from experiments.methods import SYMBOLS, Methods, differences, name_methods, read_runs, shown
 from experiments.plotting import COLOURS, Axes, Figure, figure, rc_context, save, tidy
@@ -145,18 +146,17 @@ def embeddings(folder: Path) -> tuple[Tensor, Tensor | None, list[str]]:
     """The head's output for up to 2,000 test samples, at length 1, with labels and class names."""
     checkpoint = checkpoints.read(folder)
     args = probe_io.flags_of(checkpoint)
-    if args.loss in probe.BASELINES:
+    model = probe.restore(checkpoint)
+    if model.classifies:
         raise Mistake("its head is a classifier")
-    scaling = checkpoints.scaling(checkpoint)
     if args.domains:
         args.domains, _ = data.locate_domains(args.domains, None)  # refuses missing data
-        dataset = union(list(data.load_domains(args, scaling).values()))
+        dataset = union(list(data.load_domains(args).values()))
     else:
-        dataset = data.read(data.locate(args.dataset), args, scaling)
+        dataset = data.read(data.locate(args.dataset), args)
     split = dataset.test or dataset.train
     part = random_part(split, 2000)  # its ids are its rows in split
-    model = probe.restore(checkpoint)
-    z = probe.project(model, probe.embed(model, part))
+    z = evaluate.project(model, evaluate.embed(model, part))
     return F.normalize(z, dim=1), None if split.y is None else split.y[part.ids], dataset.classes
 
 

@@ -3,17 +3,17 @@
 import io
 import os
 import zipfile
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from plumbing import arrays, flags, splits
-from plumbing.dataset import Dataset, Scaling
+from plumbing import VERSION
+from plumbing.dataset import Dataset, checksum
 from plumbing.errors import Mistake, one_line, say, warn
 from plumbing.files import atomic
+from plumbing.splits import Seen
 
 FORMAT = 1
 KEYS = {"args", "model", "shape", "classes", "ranges", "checksum", "log"}
@@ -58,12 +58,18 @@ def read(path: Path, foreign: bool = False) -> dict[str, Any]:
     ours = isinstance(version, int) and version == FORMAT and content.keys() >= KEYS
     if not (ours and isinstance(content["args"], dict) and "script" in content["args"]):
         raise Mistake(f"{path} is not a checkpoint of specl; {remedy}")
-    return {"white": 65535} | upgraded(content)  # the white of all releases before 0.4.0
+    return upgraded(content)
 
 
 def upgraded(run: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint or a result.json of any release, with the keys that later releases added."""
-    return {"code": {"specl": "0.1.0"}} | run | {"args": LATER_FLAGS | run["args"]}
+    args = LATER_FLAGS | run["args"]
+    later: dict[str, Any] = {"code": {"specl": "0.1.0"}, "unrecorded": None}
+    if "log" in run and "seen" not in run:  # a checkpoint from before 0.4.0
+        later |= {"white": 65535, "seen": None}
+        if run["log"] and (args["script"] in ("train_sup", "train_noisy") or args["loss"] == "ce"):
+            later["unrecorded"] = run["checksum"]  # of the data whose labels it was trained on
+    return later | run | {"args": args}
 
 
 def unpack(path: Path, remedy: str) -> Any:
@@ -93,50 +99,26 @@ def plain_weights(content: Any) -> dict[str, Any]:
     return {}
 
 
-def lacks_record(checkpoint: dict[str, Any]) -> bool:
-    """Whether the run trained with labels, before specl recorded on which samples."""
-    args = checkpoint["args"]
-    has_labels = args["script"] in ("train_sup", "train_noisy") or args["loss"] == "ce"
-    return has_labels and len(checkpoint["log"]) > 0 and "seen" not in checkpoint
+def seen_by(checkpoint: dict[str, Any], dataset: Dataset) -> Seen:
+    """The samples whose labels these weights were trained on.
+
+    Releases before 0.4.0 kept no record of them. Only on the very data that such a release trained
+    on can we show that it did not train on a test label.
+    """
+    unrecorded = checkpoint["unrecorded"]
+    is_complete = unrecorded is None or unrecorded == checksum(dataset)
+    if not is_complete:
+        warn(
+            "there is no accuracy: a specl before 0.4.0 trained this network on labels, without a"
+            " record of the samples, and its data, split or --limit was not today's. Train it again"
+        )
+    return Seen(checkpoint["seen"], is_complete)
 
 
-def warn_if_no_record(checkpoint: dict[str, Any]) -> None:
-    if lacks_record(checkpoint):
-        version = checkpoint["code"]["specl"]
-        warn(f"specl {version} kept no record of this network's samples; test it only on new ones")
-
-
-def why_data_differs(checkpoint: dict[str, Any], dataset: Dataset) -> str:
-    """The likely cause if this data set lacks the run's checksum."""
-    if "seen" in checkpoint:  # a run of 0.4.0 or later
-        return "the data has changed since this run was begun"
+def why_data_differs(checkpoint: dict[str, Any]) -> str:
     version = checkpoint["code"]["specl"]
-    if dataset.subfolders or (dataset.classes and not dataset.test):
-        return f"specl {version} put images of one subfolder into both the training and test split"
-    return f"the data has changed since this run was begun, or specl {version} misread it"
-
-
-# ---- How a run's data was scaled
-
-
-def scaling(checkpoint: dict[str, Any]) -> Scaling:
-    return Scaling(checkpoint["ranges"], checkpoint["white"])
-
-
-def earlier_ranges(args: Namespace, file: Path) -> Tensor | None:
-    """How a table was scaled for the weights that we start from: the run's own, or --init's."""
-    shape = arrays.shapes(file)["x_train"]
-    if len(shape) == 2 and (run := args.out if flags.begun(args) else args.init):
-        saved = read(Path(run).expanduser())
-        if saved["shape"] == [shape[1]]:
-            say(one_line(f"scaling the columns as {run} did"))
-            return saved["ranges"]
-    return None
-
-
-def earlier_white(args: Namespace) -> int:
-    """The white of the run that is being continued, or else 0."""
-    return read(Path(args.out))["white"] if flags.begun(args) else 0
+    other = "" if version == VERSION else f", or specl {version} read or split it in another way"
+    return f"the data has changed since this run was begun{other}"
 
 
 # ---- Putting stored weights into a network
@@ -161,11 +143,8 @@ def shapes(weights: dict[str, Tensor]) -> dict[str, list[int]]:
     return {name: list(tensor.shape) for name, tensor in weights.items()}
 
 
-def initialise(model: Any, init: str, arch: str, dataset: Dataset) -> Tensor | None:
-    """Load the backbone from --init, and the head too if it fits.
-
-    Returns the record of the samples whose labels those weights were trained on, if there is one.
-    """
+def initialise(model: Any, init: str, arch: str, dataset: Dataset) -> dict[str, Any]:
+    """Load the backbone from --init, and the head too if it fits. Returns what that file holds."""
     path = Path(init).expanduser()
     saved = read(path, foreign=True)
     if "args" in saved:  # a run of ours
@@ -185,11 +164,7 @@ def initialise(model: Any, init: str, arch: str, dataset: Dataset) -> Tensor | N
     same_classes = not model.classifies or saved.get("classes") == dataset.classes
     with_head = same_classes and load_if_they_fit(model.head, weights, "head.")
     say(one_line(f"starting from the {'backbone and head' if with_head else 'backbone'} of {path}"))
-    if "args" in saved and lacks_record(saved):
-        if dataset.subfolders and saved["classes"] == dataset.classes:
-            return splits.record(dataset.test, None)  # it split these subfolders in another way
-        warn_if_no_record(saved)
-    return saved.get("seen")
+    return {"seen": None, "unrecorded": None} | saved
 
 
 def load_if_they_fit(part: nn.Module, weights: dict[str, Tensor], prefix: str) -> bool:

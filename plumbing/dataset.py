@@ -69,8 +69,8 @@ class Dataset:
 class Scaling(NamedTuple):
     """How a run's data was brought to 0 to 1. New data for its network must be scaled alike."""
 
-    ranges: Tensor | None
-    white: int
+    ranges: Tensor | None = None
+    white: int = 0
 
 
 def floats(x: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ def union(parts: list[Dataset]) -> Dataset:
         white=max(part.white for part in parts),
         unlabelled=join(unlabelled) if unlabelled else None,
         subfolders=sum(part.subfolders for part in parts),
-        leak=max(part.leak for part in parts),
+        leak=next((part.leak for part in parts if part.leak), ""),
     )
 
 

@@ -63,7 +63,7 @@ def examined(dataset: Dataset, name: str, title: str) -> Dataset:
     say(one_line(title + describe(dataset)))
     if dataset.leak:
         warn(f"{name} gets no accuracy: {dataset.leak}")
-    for doubt in *at_classes(dataset), *at_samples(dataset):
+    for doubt in *doubts_about_classes(dataset), *doubts_about_samples(dataset):
         warn(f"{name}: {doubt}")
     return dataset
 
@@ -102,7 +102,7 @@ def describe(dataset: Dataset) -> str:
     return f"{len(classes):,} classes: {sizes}{rest}{held}"
 
 
-def at_samples(dataset: Dataset) -> Iterator[str]:
+def doubts_about_samples(dataset: Dataset) -> Iterator[str]:
     """A sentence for each thing in the samples that looks wrong, with its likely cause."""
     if len(dataset.shape) == 1:
         if columns := some(columns_out_of_range(dataset)):
@@ -147,7 +147,7 @@ def blank_images(dataset: Dataset) -> str:
     return f"{len(shades):,} of {total:,} images are blank, or nearly. Are they {cause}"
 
 
-def at_classes(dataset: Dataset) -> Iterator[str]:
+def doubts_about_classes(dataset: Dataset) -> Iterator[str]:
     """A sentence if the labels do not seem to be classes."""
     classes = dataset.classes
     if dataset.train.y is not None and len(classes) > 20:

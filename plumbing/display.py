@@ -85,11 +85,11 @@ def summary(result: dict[str, Any]) -> str:
     if "pairs" in result:
         return transfer_summary(result)
     if "linear" not in result and result.get("left_out"):
-        return f"no accuracy: all {result['left_out']:,} test samples were trained on, with labels"
+        return f"no accuracy: all {result['left_out']:,} test samples count as trained on"
     if "linear" not in result:
         return "there is no test accuracy; probe.py --export and --predict work without one"
     scores = [f"{name} {result[key]:.2f}%" for key, name in ACCURACIES.items() if key in result]
-    text = "test accuracy: " + ", ".join(scores) + among(result)
+    text = "test accuracy: " + ", ".join(scores) + sample_count(result)
     if "last5_mean" in result:
         text += f"\nlinear over the last epochs: {result['last5_mean']:.2f}%"
         text += f" +- {result['last5_std']:.2f}"
@@ -97,7 +97,7 @@ def summary(result: dict[str, Any]) -> str:
     return text
 
 
-def among(result: dict[str, Any], name: str = "") -> str:
+def sample_count(result: dict[str, Any], name: str = "") -> str:
     """The words after an accuracy: " (2,000 test samples)".
 
     It adds the largest class's share if that is over half, as guessing would score that much.
@@ -142,7 +142,7 @@ def transfer_table(result: dict[str, Any]) -> str:
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     if "average" in result:
         tests = result.get("tests", {})
-        sizes = "".join(among(test, f"{one_line(name)}: ") for name, test in tests.items())
+        sizes = "".join(sample_count(test, f"{one_line(name)}: ") for name, test in tests.items())
         lines.append(f"average {result['average']:.2f}% on the targets{sizes}")
     return "\n".join(["test accuracy, in percent:", *lines])
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from plumbing.dataset import Scaling
 from plumbing.errors import Mistake, warn
 
 # A run may be continued with other values for these flags. All other flags are its settings.
@@ -220,6 +221,7 @@ def resolve(script: str, parser: Parser, given: Namespace, recipe: Recipe) -> Na
     args = Namespace(**defaults | {k: v for k, v in vars(given).items() if v is not None})
     args.script, args.batch_size_given = script, given.batch_size is not None
     args._defaults = defaults  # for continuing a run that began before a student added a flag
+    args._scaling = Scaling()  # the data chooses its own, unless the run inherits one
     check_combinations(args, is_table=recipe["arch"] == "mlp")
 
     changed = [key for key in sorted(settings(args)) if getattr(args, key) != defaults.get(key)]
@@ -288,8 +290,7 @@ def begun(args: Namespace) -> bool:
 
 def stored(args: Namespace) -> dict[str, Any]:
     """The flags as a checkpoint and result.json hold them."""
-    ours = ("_defaults", "_chosen")
-    return {key: plain(value) for key, value in vars(args).items() if key not in ours}
+    return {key: plain(value) for key, value in vars(args).items() if not key.startswith("_")}
 
 
 def settings(args: Namespace) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from plumbing import arrays, checkpoints, diagnosis, flags, folders, images, splits
-from plumbing.dataset import Dataset, Listing, Split, check_size, checksum, join, union
+from plumbing.dataset import Dataset, Listing, Scaling, Split, check_size, checksum, join, union
 from plumbing.errors import Mistake, one_line, say, some, warn
 from plumbing.files import atomic
 
@@ -66,6 +66,7 @@ def parse_args(doc: str | None, argv: list[str] | None, locate: Callable[[str], 
 def flags_of(checkpoint: dict[str, Any]) -> Namespace:
     """A run's flags, for reading its data again. It writes to no --out, and needs no --init."""
     args = Namespace(**checkpoint["args"] | {"out": None, "init": None})
+    args._scaling = Scaling(checkpoint["ranges"], checkpoint["white"])
     # In other scripts, a student may have given these names to flags of their own.
     if args.script != "train_uda":
         args.domains = None
@@ -79,8 +80,10 @@ def combine(checkpoint: dict[str, Any], given: Namespace) -> Namespace:
     args, epochs_done = flags_of(checkpoint), len(checkpoint["log"])
     if (given.domains or given.source) and not args.domains:
         raise Mistake("--domains and --source are for a run of train_uda.py; use --dataset")
-    if given.head and (not args.domains or args.loss == "ce"):
+    if given.head and (not args.domains or (args.loss == "ce" and not given.dataset)):
         warn("--head has no effect here: it is for a run of train_uda.py that was pre-trained")
+    if given.dataset:  # one data set is no adaptation, so only a --head that is given counts
+        args.head = None
     changes = {key: value for key, value in vars(given).items() if value is not None}
     vars(args).update(changes, out=None)
     if epochs_done < args.epochs:
@@ -118,20 +121,10 @@ def check_source(
         )
 
 
-def leak_in(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> str:
-    """Why an accuracy on the run's own data could be too high, or "" if it can be trusted."""
-    if args.limit == checkpoint["args"]["limit"]:
-        differs = checksum(dataset) != checkpoint["checksum"]
-    else:  # the checksums cannot be compared, but old runs split subfolders in another way
-        differs = dataset.subfolders > 0 and "seen" not in checkpoint
-    if not differs or dataset.leak:
-        return dataset.leak
-    cause = checkpoints.why_data_differs(checkpoint, dataset)
-    if not checkpoints.lacks_record(checkpoint):
-        say(cause)
-        return ""
-    warn(f"there is no accuracy, since the run may have trained on today's test samples: {cause}")
-    return cause
+def report_changes(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> None:
+    """Say so if the run's own data is no longer as it was."""
+    if args.limit == checkpoint["args"]["limit"] and checksum(dataset) != checkpoint["checksum"]:
+        say(checkpoints.why_data_differs(checkpoint))
 
 
 # ---- The samples of --predict
@@ -145,8 +138,8 @@ def source_of(domains: dict[str, Dataset], source: str | None) -> Dataset:
     return domains[names[0]]
 
 
-def read_new(path: Path, args: Namespace, known: Dataset) -> tuple[Dataset, list[str]]:
-    """All samples at this path as one training split, and the label that each came with, or "".
+def read_new(path: Path, args: Namespace, known: Dataset) -> tuple[Split, list[str]]:
+    """All samples at this path, and the label that each came with, or "".
 
     They are scaled like the known data, on which the classifier is fitted.
     """
@@ -164,11 +157,11 @@ def read_new(path: Path, args: Namespace, known: Dataset) -> tuple[Dataset, list
         dataset, given = read_arrays(path, args.image_size, known.classes, ranges)
     else:
         dataset, given = read_files(path, args.image_size, known, Path(args.data_dir))
-    for doubt in diagnosis.at_samples(dataset):
+    for doubt in diagnosis.doubts_about_samples(dataset):
         warn(f"{path}: {doubt}")
     if ranges is None:  # equal rows of a table often have different labels
         name_contradictions(dataset.train, given)
-    return dataset, given
+    return dataset.train, given
 
 
 def name_contradictions(new: Split, given: list[str]) -> None:
@@ -257,13 +250,13 @@ def in_blocks(new: Split, probabilities: Callable[[Split], Tensor]) -> tuple[Ten
     return confidence, labels
 
 
-def distinct(train: Split, new: Split) -> tuple[Split, Tensor]:
-    """The training samples without copies, and each new sample's row among them, or -1."""
+def distinct(train: Split, new: Split) -> tuple[Tensor, Tensor]:
+    """The rows of train without its copies, and each new sample's place among those, or -1."""
     keys = splits.hashes(train.x.numpy())
     firsts = np.sort(np.unique(keys, return_index=True)[1])
     row_of = {key: row for row, key in enumerate(keys[firsts].tolist())}
     rows = [row_of.get(key, -1) for key in splits.hashes(new.x.numpy()).tolist()]
-    return train[firsts], torch.tensor(rows)
+    return torch.from_numpy(firsts), torch.tensor(rows)
 
 
 def report_agreement(labels: list[str], given: list[str], unseen: np.ndarray) -> None:

@@ -10,11 +10,12 @@ from typing import Any
 from plumbing import VERSION, checkpoints, display, flags, splits
 from plumbing.dataset import Dataset
 from plumbing.errors import Mistake
+from plumbing.splits import Seen
 
 FILES = ("result.json", "checkpoint.pt", "log.jsonl", "views.png", "neighbours.png")
 # The top-level files that a result depends on, beside its script.
-TRAINING = ("specl.py", "model.py", "augment.py", "data.py")
-EVALUATION = ("classifiers.py", "probe.py")
+TRAINING = ("specl.py", "model.py", "augment.py", "data.py", "your_data.py")
+EVALUATION = ("classifiers.py", "evaluate.py", "probe.py")
 AFRESH = "use another --out, or begin again by --overwrite"
 
 
@@ -29,7 +30,7 @@ def load(state: dict[str, Any], saved: dict[str, Any]) -> None:
                 raise Mistake(f"the {name} has been edited since this run; {AFRESH}") from error
 
 
-def check_same_run(args: Namespace, dataset: Dataset, checksum: int, saved: dict[str, Any]) -> None:
+def check_same_run(args: Namespace, checksum: int, saved: dict[str, Any]) -> None:
     """Refuse a checkpoint from another script, with other settings, or on other data."""
     out = args.out
     if saved["args"]["script"] != args.script:
@@ -52,7 +53,7 @@ def check_same_run(args: Namespace, dataset: Dataset, checksum: int, saved: dict
             " To start a new run, use another --out or add --overwrite"
         )
     if not same_data:
-        cause = checkpoints.why_data_differs(saved, dataset)
+        cause = checkpoints.why_data_differs(saved)
         raise Mistake(f"--out {out} cannot continue: {cause}; {AFRESH}")
 
 
@@ -73,15 +74,16 @@ def way_back(settings: dict[str, Any], out: str) -> str:
     return f"{leave_out}add {shlex.join([*words, '--out', out])}"
 
 
-def check_no_leak(out: Path, dataset: Dataset) -> None:
-    """Refuse to repeat an old result that is too good to be true."""
-    if dataset.leak:
-        raise Mistake(f"the accuracy in {out} is false: {dataset.leak}; {AFRESH}")
-    if dataset.testable:
-        scored = splits.unseen(dataset.test, dataset.train, None)
-        if len(scored) < len(dataset.test):
-            remedy = f"probe.py --checkpoint {out} leaves them out"
-            raise Mistake(f"the accuracy in {out} counts copies of training samples; {remedy}")
+def check_old_result(out: Path, result: dict[str, Any], dataset: Dataset, seen: Seen) -> None:
+    """Refuse to repeat another release's accuracy, if we now score other test samples."""
+    # An adaptation run that has left_out has counted its test samples for each pair.
+    if "linear" in result or (result.get("pairs") and "left_out" not in result):
+        if dataset.leak:
+            raise Mistake(f"the accuracy in {out} is false: {dataset.leak}; {AFRESH}")
+        scored = splits.unseen(dataset.test, dataset, seen)
+        if dataset.testable and len(scored) != result["test_size"]:
+            remedy = f"probe.py --checkpoint {out} gives the true figure"
+            raise Mistake(f"the accuracy in {out} rests on the wrong test samples; {remedy}")
 
 
 def same_name(old: Any, new: Any) -> bool:
@@ -142,27 +144,27 @@ def code(script: Path) -> dict[str, str]:
     """specl's version, and a digest of the script and of each top-level file that it uses."""
     files = [script, *(Path(__file__).parents[1] / name for name in TRAINING + EVALUATION)]
     digests = {
-        file.name: flags.digest(repr(essence(ast.parse(file.read_bytes()))))
+        file.name: flags.digest(repr(code_only(ast.parse(file.read_bytes()))))
         for file in files
         if file.is_file()
     }
     return {"specl": VERSION} | digests
 
 
-def essence(node: Any) -> Any:
+def code_only(node: Any) -> Any:
     """A syntax tree without its docstrings and without parse_args. It has no comments anyway.
 
     Empty fields are left out, since each version of Python adds some.
     """
     if isinstance(node, list):
-        return [essence(part) for part in node if not is_inessential(part)]
+        return [code_only(part) for part in node if not is_ignored(part)]
     if isinstance(node, ast.AST):
         fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
-        return type(node).__name__, [(name, essence(value)) for name, value in fields]
+        return type(node).__name__, [(name, code_only(value)) for name, value in fields]
     return node
 
 
-def is_inessential(node: Any) -> bool:
+def is_ignored(node: Any) -> bool:
     is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     return is_docstring or (isinstance(node, ast.FunctionDef) and node.name == "parse_args")
 

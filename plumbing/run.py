@@ -22,6 +22,7 @@ from plumbing.dataset import Dataset, Split, checksum, floats, random_part
 from plumbing.display import duration, live
 from plumbing.errors import Mistake, is_main, one_line, say, warn
 from plumbing.files import atomic
+from plumbing.splits import Seen
 
 SAVE_EVERY = 60  # seconds between two checkpoints, at least
 LONG_RUN = 3600.0  # seconds; a run that will take longer says so
@@ -52,7 +53,8 @@ class Run:
         self.lock = FileLock(self.out / ".lock", timeout=0)  # freed when the process ends
         self.log: list[dict[str, float]] = []  # an entry for each finished epoch
         self.result: dict[str, Any] = {}
-        self.seen: Tensor | None = None  # the samples whose labels the network was trained on
+        self.seen = Seen()  # the samples whose labels the network was trained on
+        self.unrecorded: int | None = None  # see checkpoints.seen_by
 
         self.steps = len(train) // args.batch_size  # in an epoch
         self.step = 0  # of this epoch
@@ -67,9 +69,9 @@ class Run:
         if flags.begun(args):
             self.resume()
         elif args.init:
-            self.seen = checkpoints.initialise(self.model, args.init, args.arch, dataset)
+            self.take_over(checkpoints.initialise(self.model, args.init, args.arch, dataset))
         if train.y is not None and args.epochs > 0:
-            self.seen = splits.record(train, self.seen)
+            self.seen = self.seen._replace(hashes=splits.record(train, self.seen.hashes))
 
     @property
     def epoch(self) -> int:
@@ -93,9 +95,13 @@ class Run:
 
     # ---- Before the first step
 
+    def take_over(self, saved: dict[str, Any]) -> None:
+        """Keep what a checkpoint knows about the past of its weights."""
+        self.seen, self.unrecorded = checkpoints.seen_by(saved, self.dataset), saved["unrecorded"]
+
     def resume(self) -> None:
         saved = checkpoints.read(self.out)
-        resuming.check_same_run(self.args, self.dataset, self.checksum, saved)
+        resuming.check_same_run(self.args, self.checksum, saved)
         edited = resuming.edited(saved["code"], self.code)
         if names := ", ".join(name for name in edited if name not in resuming.EVALUATION):
             raise Mistake(
@@ -104,12 +110,13 @@ class Run:
             )
         if saved["code"]["specl"] != VERSION:
             warn(f"{self.out} was begun with another version of specl; --overwrite trains again")
-        self.log, self.seen = saved["log"], saved.get("seen")
+        self.log = saved["log"]
+        self.take_over(saved)
 
         if self.epoch == self.args.epochs and (self.out / "result.json").exists():
             result = checkpoints.upgraded(resuming.read_result(self.out))
-            if "seen" not in saved:  # releases before 0.4.0 scored all test samples
-                resuming.check_no_leak(self.out, self.dataset)
+            if result["code"]["specl"] != VERSION:
+                resuming.check_old_result(self.out, result, self.dataset, self.seen)
             if not resuming.edited(result["code"], self.code):  # or else we evaluate again
                 self.result = result
                 display.report(result)
@@ -182,9 +189,6 @@ class Run:
         self.step += 1
         if self.step == self.steps or time.perf_counter() > self.looked + 1:
             self.show_progress()
-        if self.step == self.steps and self.statistics_lag():
-            x = random_part(self.train, 8 * self.args.batch_size).x
-            self.measure_statistics(x.tensor_split(len(x) // self.args.batch_size))
 
     def show_progress(self) -> None:
         mean = self.sums["loss"].item() / self.step
@@ -200,6 +204,12 @@ class Run:
         place = f"epoch {self.epoch + 1}/{args.epochs}  step {self.step}/{self.steps}"
         live(f"{place}  loss {mean:.3f}  {duration(left)} left")
         self.looked, self.step_looked = now, self.step
+
+    def remeasure_batchnorm(self) -> None:
+        """After an epoch, measure BatchNorm's statistics on the data, if they lag."""
+        if self.statistics_lag():
+            x = random_part(self.train, 8 * self.args.batch_size).x
+            self.measure_statistics(x.tensor_split(len(x) // self.args.batch_size))
 
     def statistics_lag(self) -> bool:
         """Whether BatchNorm's running statistics must be measured anew after each epoch.
@@ -273,7 +283,8 @@ class Run:
             content = {name: part.state_dict() for name, part in self.state.items()}
             for key in "shape", "classes", "ranges", "white":
                 content[key] = getattr(self.dataset, key)
-            content |= {key: getattr(self, key) for key in ("log", "checksum", "code", "seen")}
+            content |= {key: getattr(self, key) for key in ("log", "checksum", "code")}
+            content |= {"seen": self.seen.hashes, "unrecorded": self.unrecorded}
             content["fingerprint"] = self.model.fingerprint(self.dataset.shape)
             content["args"] = flags.stored(self.args)
             checkpoints.write(self.out / "checkpoint.pt", content)

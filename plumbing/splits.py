@@ -5,12 +5,13 @@ import os
 import re
 from collections import Counter, defaultdict
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from plumbing.dataset import Listing, Split
+from plumbing.dataset import Dataset, Listing, Split
 from plumbing.errors import Mistake, some, warn
 
 # The name of a folder that only wraps a class's pictures, as in cat/images/.
@@ -69,7 +70,7 @@ def a_tenth(listing: Listing) -> np.ndarray:
     A hash of each sample's name decides. So adding or removing a file hardly changes the split.
     """
     assert listing.y is not None
-    hashes = np.array([lot(PurePosixPath(str(name)).stem) for name in listing.ids])
+    hashes = np.array([shuffle_key(PurePosixPath(str(name)).stem) for name in listing.ids])
     order = np.lexsort((hashes, listing.y))
     held = np.zeros(len(listing), dtype=bool)
     for members in np.split(order, np.cumsum(np.bincount(listing.y + 1)))[1:]:  # not the -1s
@@ -78,7 +79,7 @@ def a_tenth(listing: Listing) -> np.ndarray:
     return held
 
 
-def lot(name: str) -> str:
+def shuffle_key(name: str) -> str:
     """A key that sorts names into a random order, which is the same on every machine."""
     return hashlib.sha256(ascii(name).encode()).hexdigest()[:12]
 
@@ -126,7 +127,7 @@ def whole_groups(listing: Listing, group_of: list[str]) -> np.ndarray:
             sizes[name][label] += 1
 
     total, taken, chosen = Counter(labels), Counter[int](), set()
-    order = sorted(sizes, key=lot)
+    order = sorted(sizes, key=shuffle_key)
     # A subject may appear in several classes. So first take names that can leave all of theirs.
     for name in order:
         is_needed = any(taken[c] < max(total[c] // 10, 1) for c in sizes[name])
@@ -146,6 +147,13 @@ def whole_groups(listing: Listing, group_of: list[str]) -> np.ndarray:
 # ---- Leaving out the test samples whose labels were trained on
 
 
+class Seen(NamedTuple):
+    """A network's record of the samples whose labels it was trained on."""
+
+    hashes: Tensor | None = None
+    is_complete: bool = True  # if it is not, any sample may have been trained on
+
+
 def hash_of(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
@@ -161,19 +169,21 @@ def record(split: Split, earlier: Tensor | None) -> Tensor:
     return torch.cat([torch.as_tensor(part) for part in known if part is not None]).unique()
 
 
-def unseen(test: Split, train: Split, earlier: Tensor | None) -> np.ndarray:
-    """The rows of test that may be scored: those that are neither in train nor in the record.
+def unseen(test: Split, dataset: Dataset, seen: Seen) -> np.ndarray:
+    """The rows of test that may be scored: those in neither dataset.train nor the record.
 
     Published data sets have a few copies, and rows of a few discrete values recur by chance. So
     if the copies are under 1%, or about as many as by chance, all samples are scored.
     """
-    seen = record(train, earlier)
-    is_copy, by_chance = np.isin(hashes(test.x.numpy()), seen), 0
+    if not seen.is_complete:
+        return np.arange(0)
+    known = record(dataset.train, seen.hashes)
+    is_copy, by_chance = np.isin(hashes(test.x.numpy()), known), 0
     if test.originals is not None:
-        is_copy |= np.isin(test.originals, seen)
+        is_copy |= np.isin(test.originals, known)
     if test.x.ndim == 2:  # shuffling each column shows how often rows recur by chance
         shuffled = np.random.default_rng(0).permuted(test.x.numpy(), axis=0)
-        by_chance = int(np.isin(hashes(shuffled), seen).sum())
+        by_chance = int(np.isin(hashes(shuffled), known).sum())
     if is_copy.sum() <= 0.01 * len(test) + 2 * by_chance:
         return np.arange(len(test))
     return np.flatnonzero(~is_copy)

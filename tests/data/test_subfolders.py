@@ -118,9 +118,10 @@ def test_an_old_run_whose_split_leaked_gives_features_and_predictions_but_no_acc
     del saved["seen"], saved["fingerprint"]
     torch.save(saved | {"code": {"specl": "0.3.0"}}, "out/checkpoint.pt")
 
-    assert "one subfolder" in refusal("train_sup", *flags, "--out", "out")
+    assert "split it in another way" in refusal("train_sup", *flags, "--out", "out")
     for more in "", "--limit 50", "--export f.npz --predict scans --out p.csv":
         done = run("probe", "--checkpoint", "out", *more.split())
-        assert "one subfolder" in done.stderr and "%" not in done.stdout
+        assert "no accuracy" in done.stderr and "%" not in done.stdout
     assert Path("f.npz").exists() and Path("p.csv").exists()
     assert "linear" not in train("train_sup", *flags, "--init", "out", out="tuned")
+    assert "%" not in run("probe", "--checkpoint", "tuned").stdout

@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from helpers import QUICK, on_images, refusal, run, save_folder, save_images, textures, train
 
-import probe
+import evaluate
 
 
 def test_the_mismatch_is_the_least_share_of_errors_that_the_class_shares_allow():
     labels = torch.tensor([0, 0, 1, 1, 2, 2, 3, 3])
-    assert probe.mismatch(F.one_hot(labels.flip(0)), labels) == 0
+    assert evaluate.mismatch(F.one_hot(labels.flip(0)), labels) == 0
     predicted = torch.tensor([0, 0, 0, 0, 0, 2, 3, 3])  # the three errors are all forced
-    assert probe.mismatch(F.one_hot(predicted), labels) == (predicted != labels).float().mean()
+    assert evaluate.mismatch(F.one_hot(predicted), labels) == (predicted != labels).float().mean()
 
 
 def test_a_source_is_scored_on_its_own_test_split_and_a_good_run_gets_no_warning():

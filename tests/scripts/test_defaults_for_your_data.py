@@ -20,6 +20,7 @@ from PIL import Image
 import data
 import train_noisy
 import train_ssl
+import your_data
 
 
 def save(name, x, y):
@@ -67,7 +68,7 @@ def test_a_flag_decides_over_the_test_and_the_test_disturbs_no_random_number():
 
     args = train_ssl.parse_args([*map(str, flags)])
     samples, before = data.read(args.dataset, args).train, torch.get_rng_state()
-    data.fit_settings(args, samples, samples)
+    your_data.fit_settings(args, samples, samples)
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -75,7 +76,7 @@ def test_a_continued_run_keeps_its_choice(monkeypatch):
     flags = ["--dataset", ramps(), *QUICK]
     with interrupted_after(1):
         run("train_ssl", *flags, "--out", "out")
-    monkeypatch.delattr(data, "keeps_labels")
+    monkeypatch.delattr(your_data, "keeps_labels")
     assert views_of(train("train_ssl", *flags)) == (False, True)
 
 
@@ -103,7 +104,7 @@ def test_without_labels_both_views_stay():
 def test_our_recipes_take_300_steps_on_few_images(flags, epochs):
     args = train_ssl.parse_args(["--dataset", save_images("a.npz"), *flags.split()])
     samples = data.read(args.dataset, args).train
-    data.fit_settings(args, samples, samples)
+    your_data.fit_settings(args, samples, samples)
     assert args.epochs == epochs
 
 

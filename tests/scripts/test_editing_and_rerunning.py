@@ -32,7 +32,7 @@ def test_main_returns_the_result_and_a_finished_runs_too(script):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
-@pytest.mark.parametrize("place", ["train_ssl.criterion", "augment.gaussian", "probe.evaluate"])
+@pytest.mark.parametrize("place", ["train_ssl.criterion", "augment.gaussian", "evaluate.score"])
 def test_main_can_be_called_again_while_a_notebook_holds_the_traceback(place, error, monkeypatch):
     def fail(*args, **kwargs):
         raise error

@@ -21,6 +21,7 @@ from helpers import (
 
 import classifiers
 import data
+import evaluate
 import probe
 import train_ssl
 from model import Encoder
@@ -35,15 +36,19 @@ def blobs(n, seed):
 
 def test_the_linear_probe_is_near_the_best_rule_and_blind_to_scale():
     (f, y), (f_test, y_test) = blobs(600, 0), blobs(600, 1)
-    best = probe.accuracy(f_test[:, :3], y_test)
-    scores = probe.linear(f, y, f_test, 3)
-    assert probe.accuracy(scores, y_test) == pytest.approx(best, abs=2)
+    best = classifiers.accuracy(f_test[:, :3], y_test)
+    scores = classifiers.linear(f, y, f_test, 3)
+    assert classifiers.accuracy(scores, y_test) == pytest.approx(best, abs=2)
     for scale in 1e-6, 1e6, torch.logspace(-2, 2, 6):
-        assert (probe.linear(f * scale, y, f_test * scale, 3).argmax(1) == scores.argmax(1)).all()
+        assert (
+            classifiers.linear(f * scale, y, f_test * scale, 3).argmax(1) == scores.argmax(1)
+        ).all()
 
 
 def test_constant_features_and_absent_classes_give_finite_scores():
-    scores = probe.linear(torch.ones(9, 4), torch.zeros(9, dtype=torch.long), torch.rand(3, 4), 5)
+    scores = classifiers.linear(
+        torch.ones(9, 4), torch.zeros(9, dtype=torch.long), torch.rand(3, 4), 5
+    )
     assert scores.isfinite().all() and (scores.argmax(1) == 0).all()
 
 
@@ -51,22 +56,22 @@ def test_the_linear_probe_copes_with_one_sample_a_class():
     generator = torch.Generator().manual_seed(0)
     centres, y = torch.randn(300, 32, generator=generator), torch.arange(300)
     f, f_test = (centres + 0.3 * torch.randn(2, 300, 32, generator=generator)).relu()
-    assert probe.accuracy(probe.linear(f, y, f_test, 300), y) > 95
+    assert classifiers.accuracy(classifiers.linear(f, y, f_test, 300), y) > 95
 
 
 def test_the_linear_probe_is_a_minimum_of_its_objective_at_one_of_its_weights():
     f, y = blobs(300, 0)
     x = F.pad((f - f.mean(dim=0)) / f.std(dim=0, correction=0), (0, 1), value=1)
-    scores = probe.linear(f, y, f, 3)
+    scores = classifiers.linear(f, y, f, 3)
     w = torch.linalg.lstsq(x, scores).solution
     slope = x.T @ (scores.softmax(dim=1) - F.one_hot(y)) / len(x)
     assert min((slope + 2 * 10.0**-k * w).abs().max() for k in range(1, 6)) < 3e-3
 
 
 def test_knn_is_asked_no_more_than_its_cap(monkeypatch):
-    asked, real = [], probe.knn
-    monkeypatch.setattr(probe, "KNN_QUERIES", 8)
-    monkeypatch.setattr(probe, "knn", lambda *args: asked.append(len(args[2])) or real(*args))
+    asked, real = [], classifiers.knn
+    monkeypatch.setattr(evaluate, "KNN_QUERIES", 8)
+    monkeypatch.setattr(evaluate, "knn", lambda *args: asked.append(len(args[2])) or real(*args))
     assert train("train_sup", *on_images("train_sup"), "--epochs", 10)["knn"] == 100
     assert asked == [8]
 
@@ -75,14 +80,14 @@ def test_large_images_are_embedded_in_batches_that_training_has_held():
     model, sizes = Encoder("small"), []
     model.backbone.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     x = torch.randint(256, (3, 3, 256, 256), dtype=torch.uint8)
-    f = probe.embed(model, Split(x, None, np.arange(3)))
+    f = evaluate.embed(model, Split(x, None, np.arange(3)))
     assert max(sizes) <= 2
     torch.testing.assert_close(f, model.eval().backbone(x / 255))
 
 
 def test_knn_equals_a_vote_counted_one_by_one():
     (f, y), (f_test, _) = blobs(600, 0), blobs(3, 1)
-    for query, votes in zip(f_test, probe.knn(f, y, f_test, 3, str), strict=True):
+    for query, votes in zip(f_test, classifiers.knn(f, y, f_test, 3), strict=True):
         expected = torch.zeros(3)
         cosines = F.cosine_similarity(f, query[None])
         for i in cosines.argsort(descending=True)[:200]:
@@ -93,9 +98,9 @@ def test_knn_equals_a_vote_counted_one_by_one():
 def test_a_stray_class_of_two_does_not_change_the_votes_for_the_others():
     (f, y), (f_test, _) = blobs(900, 0), blobs(30, 1)
     f_more, y_more = torch.cat([f, -f_test.mean(dim=0).expand(2, -1)]), F.pad(y, (0, 2), value=3)
-    expected = probe.knn(f, y, f_test, 3, str)
+    expected = classifiers.knn(f, y, f_test, 3)
     torch.testing.assert_close(
-        probe.knn(f_more, y_more, f_test, 4, str)[:, :3], expected, rtol=0.05, atol=2
+        classifiers.knn(f_more, y_more, f_test, 4)[:, :3], expected, rtol=0.05, atol=2
     )
 
 
@@ -103,21 +108,21 @@ def test_a_large_class_does_not_outvote_small_ones():
     (f, y), (f_test, y_test) = blobs(450, 0), blobs(300, 1)
     kept = (y == 0) | (torch.arange(450) < 45)  # 150, 15 and 15
     f, f_test = f + 3 * F.one_hot(y, 6) + 20, f_test + 3 * F.one_hot(y_test, 6) + 20
-    assert probe.accuracy(probe.knn(f[kept], y[kept], f_test, 3, str), y_test) > 90
+    assert classifiers.accuracy(classifiers.knn(f[kept], y[kept], f_test, 3), y_test) > 90
 
 
 def test_all_blocks_of_queries_share_one_buffer(monkeypatch):
     blocks, topk = [], torch.Tensor.topk  # holding the blocks keeps a new one off an old address
     monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: blocks.append(x) or topk(x, k))
     f = torch.randn(2**16, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    _, nearest = classifiers.neighbours(f, f[:600], 1, str)
+    _, nearest = classifiers.neighbours(f, f[:600], 1)
     assert nearest.flatten().tolist() == list(range(600))
     assert len(blocks) == 3 and len({block.data_ptr() for block in blocks}) == 1
 
 
 def test_the_ridge_head_is_a_stationary_point_of_equation_3_4():
     f, y = blobs(30, 0)
-    b = probe.ridge(f, y, torch.eye(6), 3, eta=0.2).requires_grad_()
+    b = classifiers.fit_ridge(f, y, 3, eta=0.2)(torch.eye(6)).requires_grad_()
     rows = zip(f.double(), F.one_hot(y, 3).double() - 1 / 3, strict=True)
     sum((b.T @ x - target).square().sum() + 0.2 * b.square().sum() for x, target in rows).backward()
     assert b.grad.abs().max() < 1e-9
@@ -125,7 +130,7 @@ def test_the_ridge_head_is_a_stationary_point_of_equation_3_4():
 
 def test_top_5_counts_a_label_among_the_five_best():
     scores = torch.arange(10.0).expand(4, 10)
-    assert probe.accuracy(scores, torch.tensor([9, 5, 4, 0]), top=5) == 50
+    assert classifiers.accuracy(scores, torch.tensor([9, 5, 4, 0]), top=5) == 50
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from helpers import QUICK, on_images, refusal, run, save_folder, save_images, tr
 from PIL import Image
 
 import classifiers
+import evaluate
 import probe
+import your_data
 from model import Encoder
 from plumbing import probe_io
 from plumbing.dataset import Split, check_size
@@ -131,7 +133,20 @@ def test_an_adaptation_run_takes_one_of_its_sources_and_data_that_has_moved():
     moved = [Path(name).rename(f"moved/{name}") for name in ("a.npz", "b.npz")]
     rows, warnings = predict(moved[0], "--domains", *moved, "--source", "b")
     assert right(rows[32:], np.arange(40) % 4) == pairs["b->a"] and warnings == ""
-    assert predict(moved[0], "--dataset", moved[1])[0] == rows
+    assert predict(moved[0], "--dataset", moved[1], "--head", "ridge")[0] == rows
+
+
+def test_on_one_data_set_an_adaptation_run_scores_and_predicts_with_one_classifier():
+    train("train_uda", *on_images("train_uda"), "--epochs", 0)
+    rng, figures = np.random.default_rng(0), set()
+    y_train, y_test = rng.integers(4, size=64), rng.integers(4, size=40)
+    other = save_images("c.npz", y_train=y_train, y_test=y_test)
+    for head in [], ["--head", "ridge"], ["--head", "linear"]:
+        figure = probe.main(["--checkpoint", "out", "--dataset", other, *head])["linear"]
+        rows = predict(other, "--dataset", other, *head)[0][64:]
+        assert right(rows, y_test) == figure
+        figures.add(tuple(row["confidence"] for row in rows))
+    assert len(figures) == 3
 
 
 def test_a_run_on_labels_that_are_noisy_already_says_what_its_accuracy_means():
@@ -144,7 +159,7 @@ def test_the_picture_of_neighbours_puts_like_beside_like():
     model.backbone = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
     x = torch.zeros(36, 3, 8, 8, dtype=torch.uint8)
     x[range(36), torch.arange(36) % 3] = 200  # red, green and blue
-    probe.draw_neighbours(model, Split(x, None, np.arange(36)), Path("n.png"))
+    evaluate.draw_neighbours(model, Split(x, None, np.arange(36)), Path("n.png"))
     pixels = np.asarray(Image.open("n.png"))
     for top in range(62, len(pixels), 112):  # through the left half of each row
         assert len({*map(tuple, pixels[top, :600])} - {(255, 255, 255)}) == 1
@@ -195,16 +210,18 @@ def test_cross_validation_scores_a_sample_without_its_own_label():
     f = torch.randn(20, 30, generator=torch.Generator().manual_seed(0))
     y = torch.arange(20) % 2
     changed = torch.cat([1 - y[:1], y[1:]])
-    first, second = (classifiers.cross_validated(f, labels, 2, str) for labels in (y, changed))
+    first, second = (classifiers.cross_validated(f, labels, 2) for labels in (y, changed))
     assert torch.equal(first[0], second[0]) and not torch.equal(first, second)
 
 
 def test_features_are_computed_a_block_at_a_time(monkeypatch):
     train("train_ssl", *on_images("train_ssl"))
     new = save_images("new.npz", 200, seed=3)
-    whole, sizes, embed = predict(new)[0], [], probe.embed
+    whole, sizes, embed = predict(new)[0], [], evaluate.embed
     monkeypatch.setattr(probe_io, "BLOCK", 70)
-    monkeypatch.setattr(probe, "embed", lambda model, x: sizes.append(len(x)) or embed(model, x))
+    monkeypatch.setattr(
+        your_data, "embed", lambda model, x: sizes.append(len(x)) or embed(model, x)
+    )
     columns = probe.main(["--checkpoint", "out", "--predict", new, "--out", "blocks.csv"])
     assert max(sizes) == 70 and columns["label"] == [row["label"] for row in whole]
 

@@ -10,7 +10,7 @@ from helpers import QUICK, refusal, run, save_folder, save_images, textures, tra
 
 import probe
 from plumbing import arrays, splits
-from plumbing.dataset import Split
+from plumbing.dataset import Dataset, Split
 
 X, Y = textures(64)
 WITH_COPIES = np.concatenate([X[:12], textures(28, seed=5)[0]])  # 12 of the 40 test images
@@ -38,6 +38,8 @@ def test_an_old_result_that_counted_copies_is_not_repeated():
     saved = torch.load("out/checkpoint.pt")
     del saved["seen"]
     torch.save(saved, "out/checkpoint.pt")
+    old = json.loads(Path("out/result.json").read_text()) | {"code": {"specl": "0.3.0"}}
+    Path("out/result.json").write_text(json.dumps(old | {"test_size": 40}))
     assert "probe.py" in refusal("train_ssl", *flags, "--out", "out")
 
 
@@ -74,7 +76,7 @@ def test_a_picture_is_known_again_at_another_size(suffix):
 
 def test_if_every_test_sample_was_trained_on_there_is_no_figure():
     done = run("train_noisy", "--dataset", save_images("a.npz", x_test=X[:40]), *QUICK)
-    assert "all 40 test samples were trained on" in done.stdout and done.returncode == 0
+    assert "all 40 test samples count as trained on" in done.stdout and done.returncode == 0
     assert "linear" not in done.stdout
 
 
@@ -88,13 +90,16 @@ def test_pictures_that_were_trained_on_without_labels_are_scored():
 def test_copies_are_allowed_up_to_one_percent(copies, scored):
     x = torch.randn(400, 6, generator=torch.Generator().manual_seed(0))
     rows = Split(x, None, np.arange(400))
-    assert len(splits.unseen(rows[:200], rows[200 - copies :], None)) == scored
+    assert (
+        len(splits.unseen(rows[:200], Dataset(rows[200 - copies :], rows, []), splits.Seen()))
+        == scored
+    )
 
 
 def test_rows_that_recur_by_chance_are_scored():
     x = (torch.rand(1200, 6, generator=torch.Generator().manual_seed(0)) > 0.5).float()
     rows = Split(x, None, np.arange(1200))
-    assert len(splits.unseen(rows[:200], rows[200:], None)) == 200
+    assert len(splits.unseen(rows[:200], Dataset(rows[200:], rows, []), splits.Seen())) == 200
 
 
 RNG = np.random.default_rng(0)

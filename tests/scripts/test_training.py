@@ -5,6 +5,7 @@ import importlib
 import inspect
 import math
 import re
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,7 +33,7 @@ import augment
 import data
 import train_ssl
 from model import Encoder
-from plumbing import diagnosis
+from plumbing import diagnosis, resuming
 from plumbing.dataset import Dataset, Split
 
 VIEWS = ["simsiam", "gaussian", "dacl", "dacl+", "simsiam+dacl"]
@@ -223,8 +224,17 @@ def test_plumbing_imports_no_top_level_file_and_no_script_imports_another():
     assert not any(imports(file) & {*SCRIPTS, "experiments"} for file in ROOT.glob("*.py"))
     third_party = {"math", "collections", "torch"}
     assert not imports(ROOT / "model.py") & {*top, "plumbing"}
+    assert not imports(ROOT / "data.py") & top
     assert imports(ROOT / "classifiers.py") <= third_party | {"model"}
     assert imports(ROOT / "examples/minimal.py") <= third_party | {"torchvision"}
+
+
+def test_the_wheel_and_the_record_of_edits_list_every_top_level_file():
+    files = {file.name for file in ROOT.glob("*.py")}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"].keys() == files
+    others = {f"{name}.py" for name in [*SCRIPTS, "test_specl"]}
+    assert {*resuming.TRAINING, *resuming.EVALUATION} == files - others
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

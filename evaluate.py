@@ -1,0 +1,218 @@
+"""The paper's evaluation: freeze the network, fit a classifier on its features, and test that.
+
+The training scripts call accuracies (B.3, B.6) or transfer (B.4) when they end. The classifiers
+are in classifiers.py. splits.unseen leaves out any test sample whose label was trained on.
+"""
+
+import math
+import statistics
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import classifiers
+import data
+from classifiers import Classifier, accuracy, class_means, knn, neighbours
+from model import Encoder
+from plumbing import display, splits
+from plumbing.dataset import Dataset, Split, floats, random_part
+from plumbing.display import live
+from plumbing.domains import sources_and_targets
+from plumbing.errors import Mistake, is_main
+from plumbing.splits import Seen
+
+KNN_QUERIES = 60_000  # kNN is slow on large data, so it gets at most this many test samples
+BothSplits = tuple[Tensor, Tensor]  # the training samples' features, and the test samples'
+
+# ---- The frozen network, and the classifier that is fitted on it
+
+
+@torch.no_grad()
+def embed(model: Encoder, split: Split) -> Tensor:
+    """The backbone's features of these samples, computed in eval mode and in float32."""
+    device = next(model.parameters()).device
+    size = min(math.ceil(2**18 / math.prod(split.x.shape[1:])), 1024)  # fewer, if images are large
+    features = torch.empty(0)
+    with model.evaluating():
+        for start in range(0, max(len(split), 1), size):
+            live(f"computing features: {start:,} of {len(split):,}")
+            f = model.backbone(floats(split.x[start : start + size].to(device)))
+            if start == 0:
+                features = f.new_empty(len(split), f.shape[1])
+            features[start : start + size] = f
+    live("")
+    if not features.sum(dim=1).isfinite().all():
+        raise Mistake("some features are not finite: is the data in the training data's units?")
+    return features
+
+
+@torch.no_grad()
+def project(model: Encoder, features: Tensor) -> Tensor:
+    """The head's output for these features: embeddings, or a baseline's class scores."""
+    with model.evaluating():
+        return torch.cat([model.head(f) for f in features.split(4096)])
+
+
+def choose_classifier(model: Encoder, args: Namespace, is_own_data: bool = True) -> str:
+    """The kind of classifier that gives a run's accuracy, and also its predictions."""
+    if model.classifies and is_own_data:
+        return "own head"
+    if args.script != "train_uda" or args.head is None:
+        return "linear probe"
+    if args.head == "ridge":
+        return "ridge"
+    return "SGD for DomainNet" if args.domains[0] in data.LARGE else "SGD"
+
+
+def fit_classifier(kind: str, model: Encoder, dataset: Dataset, f: Tensor) -> Classifier:
+    """Fit a classifier of this kind on f, the features of the data set's training samples."""
+    y, r = dataset.train.labels.to(f.device), len(dataset.classes)
+    if kind == "own head":  # a baseline has trained its classifier already
+        return partial(project, model)
+    if kind == "linear probe":  # B.3
+        return classifiers.fit_linear(f, y, r, live)
+    if kind == "ridge":  # Eq. 3.4
+        return classifiers.fit_ridge(f, y, r)
+    if kind == "SGD for DomainNet":  # B.4
+        return classifiers.fit_scheduled(f, y, r, epochs=100, batch_size=2048, lr=0.1)
+    # B.4's settings for the digits. The batch size is our choice.
+    return classifiers.fit_scheduled(f, y, r, epochs=10, batch_size=512, lr=0.005)
+
+
+# ---- The linear probe (B.3) and the class means (B.6)
+
+
+def accuracies(model: Encoder, dataset: Dataset, seen: Seen, args: Namespace) -> dict[str, Any]:
+    """Test accuracies in percent. seen records the samples whose labels the network has seen."""
+    if not dataset.testable:
+        return {}
+    features = embed(model, dataset.train), embed(model, dataset.test)
+    return score(model, dataset, features, seen, kind=choose_classifier(model, args))
+
+
+def score(
+    model: Encoder, dataset: Dataset, features: BothSplits, seen: Seen, kind: str
+) -> dict[str, Any]:
+    """What accuracies returns, given the features and the kind of classifier."""
+    rows = splits.unseen(dataset.test, dataset, seen)
+    left_out = len(dataset.test) - len(rows)
+    if len(rows) == 0:
+        return {"test_size": 0, "left_out": left_out}
+
+    f, f_test = features[0], features[1][torch.from_numpy(rows)]
+    y, y_test = dataset.train.labels.to(f.device), dataset.test.labels[rows]
+    r = len(dataset.classes)
+    logits = fit_classifier(kind, model, dataset, f)(f_test)  # B.3
+
+    means = class_means(project(model, f), y, r)  # B.6: the largest inner product with a mean wins
+    closeness = (project(model, f_test) @ means.T).masked_fill(
+        y.bincount(minlength=r) == 0, -torch.inf
+    )
+
+    scores: dict[str, Any] = {
+        "linear": accuracy(logits, y_test),
+        "knn": knn_accuracy(dataset, f, f_test, y_test),  # not in the paper
+        "class_mean": accuracy(closeness, y_test),  # Table 12
+        **describe_test(y_test),
+        "left_out": left_out,
+    }
+    if r >= 100:
+        scores["linear_top5"] = accuracy(logits, y_test, top=5)  # Table 8
+    if r <= 100:  # the cosines between class means, to compare with Theorem 3.3
+        cosines = F.normalize(means, dim=1) @ F.normalize(means, dim=1).T
+        scores["class_cosines"] = cosines.cpu().double().round(decimals=3).tolist()
+    return scores
+
+
+# ---- Adaptation (B.4)
+
+
+def transfer(
+    model: Encoder, domains: dict[str, Dataset], seen: Seen, args: Namespace
+) -> dict[str, Any]:
+    """Fit a classifier on each source, and test it on every domain that has test labels."""
+    plan, kind = sources_and_targets(domains, args.source), choose_classifier(model, args)
+    f_test = {name: embed(model, d.test) for name, d in domains.items() if d.has_test_labels}
+    # The mismatch needs no labels, so it is measured on each target's training samples.
+    f_target = {
+        name: embed(model, random_part(data.all_samples(domains[name]), 10_000))
+        for name in set().union(*plan.values())
+    }
+
+    found: dict[str, dict] = {"pairs": {}, "sources": {}, "mismatch": {}, "left_out": {}}
+    tests = {}
+    for source, targets in plan.items():
+        f = embed(model, domains[source].train)
+        classify = fit_classifier(kind, model, domains[source], f)
+        for name in f_test:
+            pair, test = f"{source}->{name}", domains[name].test
+            scores = classify(f_test[name]).cpu()
+            rows = splits.unseen(test, domains[source], seen)
+            if len(rows) < len(test):
+                found["left_out"][pair] = len(test) - len(rows)
+            if len(rows) > 0 and name == source:
+                found["sources"][source] = accuracy(scores[rows], test.labels[rows])
+            elif len(rows) > 0:
+                found["pairs"][pair] = accuracy(scores[rows], test.labels[rows])
+                tests[name] = describe_test(test.labels[rows])
+        for name in targets:
+            scores = classify(f_target[name])
+            found["mismatch"][f"{source}->{name}"] = mismatch(scores, domains[source].train.labels)
+
+    result = {"domains": list(domains), **found}
+    if not tests:
+        return result
+    return result | {"average": round(statistics.mean(found["pairs"].values()), 2), "tests": tests}
+
+
+# ---- Not in the paper: further figures, and a picture
+
+
+def mismatch(scores: Tensor, y_source: Tensor) -> float:
+    """How differently the classes are spread in a target's predictions and the source's labels.
+
+    It runs from 0 to 1. If each class is as common in the target as in the source, at least this
+    share of the predictions is wrong.
+    """
+    r = scores.shape[1]
+    predicted = scores.argmax(dim=1).cpu().bincount(minlength=r) / len(scores)
+    expected = y_source.bincount(minlength=r) / len(y_source)
+    return round((predicted - expected).abs().sum().item() / 2, 3)
+
+
+def describe_test(y_test: Tensor) -> dict[str, Any]:
+    """What an accuracy is based on: the number of test samples, and the largest class's share."""
+    largest = 100 * y_test.bincount().max().item() / len(y_test)
+    return {"test_size": len(y_test), "largest_class": round(largest, 2)}
+
+
+def knn_accuracy(dataset: Dataset, f: Tensor, f_test: Tensor, y_test: Tensor) -> float:
+    asked = torch.randperm(len(f_test), generator=torch.Generator().manual_seed(0))[:KNN_QUERIES]
+    y, r = dataset.train.labels.to(f.device), len(dataset.classes)
+    votes = knn(f, y, f_test[asked.to(f.device)], r, live)
+    live("")
+    return accuracy(votes, y_test[asked])
+
+
+def watch(model: Encoder, dataset: Dataset, seen: Seen, epoch: int, every: int) -> dict[str, float]:
+    """--eval-every: the kNN test accuracy, if it is due after this epoch."""
+    if not (every and (epoch + 1) % every == 0 and is_main() and dataset.testable):
+        return {}
+    test = dataset.test[splits.unseen(dataset.test, dataset, seen)]
+    if len(test) == 0:
+        return {}
+    f, f_test = embed(model, dataset.train), embed(model, test)
+    return {"knn": knn_accuracy(dataset, f, f_test, test.labels)}
+
+
+def draw_neighbours(model: Encoder, train: Split, path: Path) -> None:
+    """Draw twelve training samples, each followed by the five with the most similar features."""
+    part = random_part(train, 10_000)
+    f = embed(model, part)
+    _, nearest = neighbours(f, f[:12], 6)  # the nearest of all is the sample itself
+    display.draw_rows(path, [part.x[:12], *part.x[nearest.T[1:]]])

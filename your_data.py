@@ -1,0 +1,154 @@
+"""Not in the paper: what a run does for data of your own.
+
+inherit says what a run takes from an earlier one. fit_settings chooses the defaults that depend on
+the samples, and tests the views. predict labels new samples.
+"""
+
+import math
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import augment
+import classifiers
+import data
+from evaluate import embed, fit_classifier
+from model import Encoder, pooled
+from plumbing import checkpoints, diagnosis, flags, probe_io, splits
+from plumbing.dataset import Dataset, Scaling, Split, fit_batch_size, floats, join
+from plumbing.devices import gather
+from plumbing.display import live
+from plumbing.errors import Mistake, say, warn
+from plumbing.splits import Seen
+
+# ---- What a run takes from an earlier one
+
+
+def inherit(args: Namespace) -> None:
+    """Put into args what the run takes from its own checkpoint in --out, or else from --init."""
+    if not args.init and all(name in data.NAMES for name in flags.data_names(args)):
+        return
+    if flags.begun(args):  # a run that continues keeps what it began with
+        saved = checkpoints.read(Path(args.out))
+        args._scaling = Scaling(saved["ranges"], saved["white"])
+        for name in "recolour", "flip":
+            if getattr(args, name) is None:
+                setattr(args, name, saved["args"][name])
+    elif args.init:
+        saved = checkpoints.read(Path(args.init).expanduser(), foreign=True)
+        args._scaling = Scaling(saved.get("ranges"))
+
+
+# ---- The defaults that depend on the samples
+
+FEWEST_STEPS = 300  # our recipes need about this many, however few the images are
+
+
+def fit_settings(args: Namespace, train: Split, *labelled: Split) -> None:
+    """Choose the defaults that depend on the samples: the batch size, the epochs and the views.
+
+    The run trains on train. The views are tested on the labels of the splits in labelled.
+    """
+    args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
+    if args.epochs is None:
+        enough = math.ceil(FEWEST_STEPS / (len(train) // args.batch_size))
+        args.epochs = max(data.RECIPES[args.recipe]["epochs"], enough)
+
+    changes = [name for name in ("recolour", "flip") if getattr(args, name) is None]
+    if changes and labelled[0].y is not None and "flip" not in flags.idle(args):
+        is_on = keeps_labels(join(list(labelled)), changes, train.x.device)
+    else:  # there is nothing to test
+        is_on = dict.fromkeys(changes, True)
+    for name in changes:
+        setattr(args, name, is_on[name])
+
+
+def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> dict[str, bool]:
+    """The test of the views: for each change, whether the classes can still be told apart.
+
+    A view that erases the label, such as a mirrored arrow, makes wrong connections in the graph.
+    """
+    with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
+        torch.default_generator.manual_seed(0)
+        draws = torch.stack([errors_after(changes, labelled) for _ in range(3)])
+    # One draw is noisy, so average three. All processes take rank 0's result, so they agree.
+    of_each_process = gather(draws.mean(dim=0)[None].to(device)).cpu()
+    plain, *changed = of_each_process[0].tolist()
+
+    # A change fails if it raises the errors by half, by five points, and by five images.
+    limit = plain + max(plain / 2, 5, 100 * 5 / len(labelled))
+    errors = dict(zip(changes, changed, strict=True))
+    keeps = {name: errors[name] < limit for name in changes}
+    diagnosis.report_views(plain, errors, keeps)
+    return keeps
+
+
+@torch.no_grad()
+def errors_after(changes: list[str], labelled: Split) -> Tensor:
+    """A quick classifier's errors in percent: on the images as they are, then after each change."""
+    rows = torch.randperm(len(labelled))[:2000]
+    y = labelled.labels[rows]
+    small = [F.interpolate(floats(labelled.x[part]), 20, mode="area") for part in rows.split(50)]
+    x = torch.cat(small)
+    versions = {
+        "recolour": augment.recoloured(x, augment.chance(x, augment.JITTER)),
+        "flip": torch.where(augment.chance(x, 0.5), x.flip(3), x),
+    }
+    network = pooled(width=64)  # untrained: random features are enough to show what is lost
+    errors = []
+    for version in x, *(versions[name] for name in changes):
+        f = network(version)
+        f = (f - f.mean(dim=0)) / (f.std(dim=0) + 1e-6)
+        wrong = 0
+        for fold in range(5):  # each fifth is classified by a fit on the other four
+            held = torch.arange(len(y)) % 5 == fold
+            classify = classifiers.fit_ridge(f[~held], y[~held], r=int(y.max()) + 1, eta=0.1)
+            wrong += int((classify(f[held]).argmax(dim=1) != y[held]).sum())
+        errors.append(100 * wrong / len(y))
+    return torch.tensor(errors)
+
+
+# ---- Labels for new samples
+
+
+def probabilities(scores: Tensor, kind: str) -> Tensor:
+    if kind == "ridge":  # Eq. 3.4's scores estimate the probability minus 1 / r
+        return (scores + 1 / scores.shape[1]).clamp(0, 1)
+    return scores.softmax(dim=1)
+
+
+def predict(
+    model: Encoder, dataset: Dataset, seen: Seen, kind: str, args: Namespace
+) -> dict[str, list]:
+    """Fit this kind of classifier on the data set, and write --predict's labels into --out."""
+    if dataset.train.y is None:
+        raise Mistake("--predict needs labels to learn from: give a --dataset that has some")
+    new, given = probe_io.read_new(Path(args.predict).expanduser(), args, dataset)
+    f = embed(model, dataset.train)
+    classify = fit_classifier(kind, model, dataset, f)
+    confidence, labels = probe_io.in_blocks(
+        new, lambda block: probabilities(classify(embed(model, block)), kind)
+    )
+
+    # A classifier can memorise the labels that it was fitted on, also the wrong ones. The linear
+    # probe does so only if it has few samples for each feature.
+    distinct, rows = probe_io.distinct(dataset.train, new)
+    fitted = rows >= 0
+    count = int(fitted.sum())
+    if count and (kind != "linear probe" or len(distinct) < 5):
+        warn(f"the classifier was fitted on {count:,} of these samples, and may repeat errors")
+    elif count and len(distinct) < 5 * f.shape[1]:
+        say(f"{count:,} are training samples: each is labelled by a probe fitted without it")
+        y, r = dataset.train.y[distinct].to(f.device), len(dataset.classes)
+        scores = classifiers.cross_validated(f[distinct], y, r, live)
+        confidence[fitted], labels[fitted] = scores.softmax(dim=1).cpu()[rows[fitted]].max(dim=1)
+    live("")
+
+    names = [dataset.classes[label] for label in labels.tolist()]
+    columns = probe_io.write_predictions(args.out, new, names, confidence, given)
+    if any(given) and not dataset.leak:
+        probe_io.report_agreement(names, given, splits.unseen(new, dataset, seen))
+    return columns
