@@ -115,7 +115,7 @@ def test_an_old_run_whose_split_leaked_gives_features_and_predictions_but_no_acc
         patch.setattr(folders, "groups", lambda paths, labels: [])
         train("train_sup", *flags)
     saved = torch.load("out/checkpoint.pt")
-    del saved["seen"], saved["fingerprint"]
+    del saved["seen"], saved["unrecorded"], saved["fingerprint"]
     torch.save(saved | {"code": {"specl": "0.3.0"}}, "out/checkpoint.pt")
 
     assert "split it in another way" in refusal("train_sup", *flags, "--out", "out")
