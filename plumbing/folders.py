@@ -11,7 +11,7 @@ import numpy as np
 
 from plumbing.dataset import Listing
 from plumbing.errors import Mistake, some, warn
-from plumbing.splits import groups, number_classes, whole_groups
+from plumbing.splits import number_classes, subjects, whole_subjects
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 SUFFIXES |= {".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".tga", ".pcx", ".qoi"}
@@ -144,29 +144,33 @@ def layout(root: Path) -> tuple[Listing, Listing, list[str], int]:
 def hold_out(root: Path, inner: str, files: Listing) -> tuple[Listing, Listing, list[str], int]:
     """layout's result for class folders without a test folder. They lie in root/inner."""
     assert files.y is not None
-    group_of = groups([name.removeprefix(inner) for name in files.ids.tolist()], files.y.tolist())
-    if not any(group_of):
+    paths = [name.removeprefix(inner) for name in files.ids.tolist()]
+    subject_of = subjects(paths, files.y.tolist())
+    if not any(subject_of):
         return *number_classes(str(root), files, None), 0
 
-    lower = np.char.lower(group_of)
-    if tests := [word for word in TEST if word in lower]:  # as in cat/train/ and cat/test/
-        if unused := some(tests[1:]):
-            warn(f"{root}: each class's {unused} is not used; we test on its {tests[0]}")
+    lower, labels = np.char.lower(subject_of), set(files.y) - {""}
+    if tests := [word for word in TEST if set(files.y[lower == word]) == labels]:  # cat/test/
+        if unused := some([word for word in TEST if word != tests[0] and word in lower]):
+            warn(f"{root}: a class's {unused} is not used; we test on its {tests[0]}")
         return *number_classes(str(root), files[~np.isin(lower, TEST)], files[lower == tests[0]]), 0
 
     files, _, classes = number_classes(str(root), files, files[:0])
     assert files.y is not None
-    held, is_nested = whole_groups(files, group_of), lower != ""
-    if unsplit := sorted(set(files.y[is_nested]) - set(files.y[held])):
-        warn(
-            f"{root}: there will be no accuracy, and all images are trained on. Every subfolder of"
-            f" {some([classes[number] for number in unsplit])} holds over a third of its class, so"
-            " none can be held out. To get an accuracy, make train/ and test/ yourself. Or, if the"
-            " subfolders are kinds and not subjects, move their images up into the class's folder"
-        )
-        return files, files[:0], classes, 0
-    held_out = {(files.y[i], group_of[i]) for i in np.flatnonzero(held & is_nested)}
-    return files[~held], files[held], classes, len(held_out)
+    is_nested = lower != ""
+    for up_to_half in False, True:
+        held = whole_subjects(files, subject_of, up_to_half)
+        untested = sorted(set(files.y[is_nested]) - set(files.y[held]))
+        if not untested:
+            held_out = {(files.y[i], subject_of[i]) for i in np.flatnonzero(held & is_nested)}
+            return files[~held], files[held], classes, len(held_out)
+    warn(
+        f"{root}: there will be no accuracy, and all images are trained on. We test on whole"
+        " subfolders, since one subject's images are near-copies, and there are too few of them in"
+        f" {some([classes[number] for number in untested])}. Make train/ and test/ yourself. Or, if"
+        " the subfolders are not subjects, move their images up into the class's folder"
+    )
+    return files, files[:0], classes, 0
 
 
 def split_folders(root: Path, top: str) -> tuple[str, list[str]]:

@@ -1,8 +1,6 @@
 """Which samples are for testing. No accuracy may come from a sample that was trained on."""
 
 import hashlib
-import os
-import re
 from collections import Counter, defaultdict
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -13,9 +11,6 @@ from torch import Tensor
 
 from plumbing.dataset import Dataset, Listing, Split
 from plumbing.errors import Mistake, some, warn
-
-# The name of a folder that only wraps a class's pictures, as in cat/images/.
-WRAPPER = re.compile(r"(image|img|photo|picture|pic|file|jpe?g|png)s?|data|raw|all", re.I)
 
 # ---- Holding out a test split
 
@@ -84,63 +79,60 @@ def shuffle_key(name: str) -> str:
     return hashlib.sha256(ascii(name).encode()).hexdigest()[:12]
 
 
-def groups(paths: list[str], labels: list[str]) -> list[str]:
-    """Each file's subfolder at the first level at which its class branches, or "" for none.
+def subjects(paths: list[str], labels: list[str]) -> list[str]:
+    """Each file's subject, or "" for a loose file. The paths begin at the class.
 
-    The paths begin at the class. cat/images/tom/day1/1.jpg gives tom, if images/ holds other cats.
-    Files in one subfolder may be near-copies, so they must not be on both sides of a split.
+    The subjects are the subfolders of a class: cat/tom/day1/1.jpg gives tom. A level is skipped if
+    it has the class's own name (cat/cat/), or the same name in every class (images/).
     """
     folders = [path.split("/")[:-1] for path in paths]
     members = defaultdict(list)
     for label, folder in zip(labels, folders, strict=True):
         if label:
-            members[label].append(folder)
-    shared = {label: os.path.commonprefix(members[label]) for label in members}
-    level = {label: len(shared[label]) for label in members}
+            members[label].append([name.lower() for name in folder])
 
-    # If other classes have a subfolder for each patient, ill/patient1/ alone is one patient.
-    branching = {level[c] for c in members if any(len(f) > level[c] for f in members[c])}
-    for label, names in shared.items():
-        for depth in sorted(branching & set(range(len(names)))):
-            if names[depth] != names[0] and not WRAPPER.fullmatch(names[depth]):
-                level[label] = depth
-                break
-    return [
+    level = dict.fromkeys(members, 1)  # the level at which each class's subjects lie
+    while True:
+        names = {c: {"".join(f[level[c] : level[c] + 1]) for f in members[c]} for c in members}
+        everywhere = set().union(*names.values())
+        own = [c for c in members if names[c] == {members[c][0][0]}]
+        if not own and (len(everywhere) > 1 or everywhere == {""}):
+            break
+        for c in own or members:
+            level[c] += 1
+
+    found = [
         folder[level[label]] if label and len(folder) > level[label] else ""
         for label, folder in zip(labels, folders, strict=True)
     ]
+    spelling = {name.lower(): name for name in found}  # Tom and tom are one subject
+    return [spelling[name.lower()] for name in found]
 
 
-def whole_groups(listing: Listing, group_of: list[str]) -> np.ndarray:
-    """Marks about a tenth of each class, in whole groups, and never over a third.
+def whole_subjects(listing: Listing, subject_of: list[str], up_to_half: bool) -> np.ndarray:
+    """Marks about a tenth of each class. A subject is marked in all of its classes, or in none.
 
-    A loose file is a group of its own. A class without subfolders is left to a_tenth. A class
-    whose groups are all too large gets no mark.
+    At most a third of a class is marked. up_to_half allows half, if the class has three subjects.
+    A loose file is a subject of its own. A class without subfolders is left to a_tenth.
     """
     assert listing.y is not None
     labels = listing.y.tolist()
-    nested = {label for label, group in zip(labels, group_of, strict=True) if group}
-    names = [group or file for group, file in zip(group_of, listing.ids.tolist(), strict=True)]
-    sizes: dict[str, Counter[int]] = defaultdict(Counter)  # of each group, in each class
+    nested = {label for label, subject in zip(labels, subject_of, strict=True) if subject}
+    names = [name or file for name, file in zip(subject_of, listing.ids.tolist(), strict=True)]
+    sizes: dict[str, Counter[int]] = defaultdict(Counter)  # of each subject, in each class
     for name, label in zip(names, labels, strict=True):
         if label in nested:
             sizes[name][label] += 1
 
-    total, taken, chosen = Counter(labels), Counter[int](), set()
-    order = sorted(sizes, key=shuffle_key)
-    # A subject may appear in several classes. So first take names that can leave all of theirs.
-    for name in order:
+    total, count = Counter(labels), Counter(c for classes in sizes.values() for c in classes)
+    most = {c: total[c] / (2 if up_to_half and count[c] >= 3 else 3) for c in nested}
+    taken, chosen = Counter[int](), set()
+    for name in sorted(sizes, key=shuffle_key):
         is_needed = any(taken[c] < max(total[c] // 10, 1) for c in sizes[name])
-        if is_needed and all(3 * (taken[c] + n) <= total[c] for c, n in sizes[name].items()):
+        if is_needed and all(taken[c] + n <= most[c] for c, n in sizes[name].items()):
             taken.update(sizes[name])
-            chosen |= {(name, c) for c in sizes[name]}
-    for name in order:
-        for c, n in sizes[name].items():
-            if taken[c] == 0 and 3 * n <= total[c]:
-                taken[c] = n
-                chosen.add((name, c))
-
-    held = np.array([pair in chosen for pair in zip(names, labels, strict=True)])
+            chosen.add(name)
+    held = np.array([name in chosen for name in names])
     return np.where(np.isin(listing.y, list(nested)), held, a_tenth(listing))
 
 

@@ -26,26 +26,53 @@ def random_tree(rng):
     """Each file's path, with its class and its subject. A loose file is a subject of its own."""
     tree, wrapper = {}, rng.choice(["", "images/", "a/b/"])
     for label in "cat", "dog", "owl":
-        for subject in rng.sample(range(15), rng.randint(2, 12)):
+        top = f"{label}/{rng.choice(['', f'{label.title()}/'])}{rng.choice([wrapper, wrapper.upper()])}"
+        for subject in rng.sample(range(15), rng.randint(1, 12)):
+            name = "test" if (label, subject) == ("cat", 0) else f"{rng.choice('sS')}{subject}"
             for i in range(rng.randint(1, 9)):
                 below = rng.choice(["", "day1/", "day2/", "day2/left/"])
-                tree[f"{label}/{wrapper}s{subject}/{below}{i}.png"] = label, subject
+                tree[f"{top}{name}/{below}{i}.png"] = label, name.lower()
         for i in range(rng.choice([0, 0, 5])):
-            tree[f"{label}/{wrapper}loose{i}.png"] = label, f"loose{i}"
+            tree[f"{top}loose{i}.png"] = label, f"{label}'s loose {i}"
     return tree
 
 
-def test_no_subject_is_on_both_sides_and_every_class_keeps_two_thirds():
+def test_no_subject_is_on_both_sides_and_every_class_is_tested_or_none():
     tested = 0
-    for seed in range(200):
+    for seed in range(300):
         tree = random_tree(random.Random(seed))
         train, test = split(list(tree))
         assert sorted(train + test) == sorted(tree)
-        assert not {tree[path] for path in train} & {tree[path] for path in test}
+        assert not {tree[path][1] for path in train} & {tree[path][1] for path in test}
         total, held = (Counter(tree[path][0] for path in paths) for paths in (tree, test))
-        assert not test or all(0 < 3 * held[label] <= total[label] for label in total)
+        assert not test or all(0 < 2 * held[label] <= total[label] for label in total)
         tested += bool(test)
-    assert 100 < tested < 200
+    assert 150 < tested < 300
+
+
+def files(counts):
+    return [f"{folder}/{i}.png" for folder, count in counts.items() for i in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("counts", "tested"),
+    [
+        ({"ill/p0": 40, "well/p1": 40}, 0),
+        ({"ill/p0": 20, "ill/p1": 20, "well/p2": 20, "well/p3": 20}, 0),
+        ({"a/s0": 40, "a/s1": 30, "a/s2": 35, "b/s0": 25, "b/s1": 40, "b/s2": 40}, 75),
+        ({"a/A": 20, "b": 20}, 4),
+        ({"a/images": 20, "b/Images": 20}, 4),
+        ({"a/images": 20, "b/photos": 20}, 0),
+    ],
+)
+def test_few_subjects_give_a_sound_split_or_none(counts, tested, capsys):
+    assert len(split(files(counts))[1]) == tested
+    assert ("no accuracy" in capsys.readouterr().err) == (tested == 0)
+
+
+def test_a_subfolder_named_test_in_one_class_is_only_a_subject():
+    test = split(files({"a": 30, "b": 26, "b/test": 4, "c": 30}))[1]
+    assert {path[0] for path in test} == set("abc")
 
 
 def test_a_subject_that_is_in_every_class_leaves_all_of_them():
@@ -57,9 +84,9 @@ def test_a_subject_that_is_in_every_class_leaves_all_of_them():
 
 
 @pytest.mark.parametrize(
-    ("others", "is_tested"), [("ill/images", True), ("ill", True), ("ill/p9", False)]
+    ("others", "is_tested"), [("ill/ill", True), ("ill", True), ("ill/p9", False)]
 )
-def test_a_lone_subfolder_is_a_subject_unless_it_only_wraps(others, is_tested):
+def test_a_lone_subfolder_is_a_subject_unless_it_has_the_classs_name(others, is_tested):
     paths = [
         f"{folder}/{i}.png"
         for folder in [others, *(f"well/p{n}" for n in range(5))]
@@ -84,7 +111,7 @@ def test_subfolders_named_like_splits_are_the_splits(capsys):
 def test_a_class_that_cannot_be_split_gives_no_accuracy_and_is_named_at_the_start():
     folder = save_folder("photos", {"cat": 10, "dog/beagle": 5, "dog/poodle": 5})
     done = run("train_sup", "--dataset", folder, *QUICK, "--epochs", 0)
-    assert "of dog holds" in done.stderr and "train/ and test/" in done.stderr
+    assert "of them in dog" in done.stderr and "train/ and test/" in done.stderr
     assert "20 train, 0 test" in done.stdout and "linear" not in done.stdout
 
 
@@ -112,7 +139,7 @@ def test_the_line_on_the_data_counts_the_subfolders_held_out(inside, flags, caps
 def test_an_old_run_whose_split_leaked_gives_features_and_predictions_but_no_accuracy(monkeypatch):
     flags = ["--dataset", scans("scans"), *QUICK, "--image-size", 8, "--epochs", 1]
     with monkeypatch.context() as patch:  # as 0.3.0 split the folder
-        patch.setattr(folders, "groups", lambda paths, labels: [])
+        patch.setattr(folders, "subjects", lambda paths, labels: [])
         train("train_sup", *flags)
     saved = torch.load("out/checkpoint.pt")
     del saved["seen"], saved["unrecorded"], saved["fingerprint"]
