@@ -17,7 +17,7 @@ import classifiers
 import data
 from evaluate import embed, fit_classifier
 from model import Encoder, pooled
-from plumbing import checkpoints, diagnosis, flags, probe_io, splits
+from plumbing import checkpoints, diagnosis, flags, probe_io
 from plumbing.dataset import Dataset, Scaling, Split, fit_batch_size, floats, join
 from plumbing.devices import gather
 from plumbing.display import live
@@ -129,6 +129,7 @@ def predict(
     new, given = probe_io.read_new(Path(args.predict).expanduser(), args, dataset)
     f = embed(model, dataset.train)
     classify = fit_classifier(kind, model, dataset, f)
+    live("")
     confidence, labels = probe_io.in_blocks(
         new, lambda block: probabilities(classify(embed(model, block)), kind)
     )
@@ -137,18 +138,24 @@ def predict(
     # probe does so only if it has few samples for each feature.
     distinct, rows = probe_io.distinct(dataset.train, new)
     fitted = rows >= 0
-    count = int(fitted.sum())
+    count = 0 if dataset.twins else int(fitted.sum())  # rows that recur by chance are no copies
     if count and (kind != "linear probe" or len(distinct) < 5):
         warn(f"the classifier was fitted on {count:,} of these samples, and may repeat errors")
     elif count and len(distinct) < 5 * f.shape[1]:
-        say(f"{count:,} are training samples: each is labelled by a probe fitted without it")
         y, r = dataset.train.y[distinct].to(f.device), len(dataset.classes)
         scores = classifiers.cross_validated(f[distinct], y, r, live)
         confidence[fitted], labels[fitted] = scores.softmax(dim=1).cpu()[rows[fitted]].max(dim=1)
-    live("")
+        live("")
+        if seen.hashes is None:
+            say(f"{count:,} are training samples: each is labelled by a probe fitted without it")
+    if count and seen.hashes is not None:
+        say(
+            f"{count:,} are training samples, and this network was trained on labels, so it may"
+            " repeat their errors. To find wrong labels, use a run of train_ssl.py"
+        )
 
     names = [dataset.classes[label] for label in labels.tolist()]
     columns = probe_io.write_predictions(args.out, new, names, confidence, given)
     if any(given) and not dataset.leak:
-        probe_io.report_agreement(names, given, splits.unseen(new, dataset, seen))
+        probe_io.report_agreement(new, names, given, dataset, seen)
     return columns

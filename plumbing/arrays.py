@@ -15,11 +15,12 @@ from torch import Tensor
 from plumbing.dataset import MAX_BYTES, Dataset, Listing, Split, assemble, check_size, sample
 from plumbing.errors import Mistake, one_line, say, some, warn
 from plumbing.images import OVERSHOOT, WHITES, smallest_white, square
-from plumbing.splits import number_classes
+from plumbing.splits import number_classes, twins_by_chance
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 EXPORTED = ("files_", "rows_")  # the further arrays in a file from probe.py --export
 MISSING = ("nan", "NaN", "<NA>")  # what numpy and pandas make of a gap in text labels
+KEEP = "if that is a measurement, such as a time, add 0.5 to it"
 SAVE = "np.savez('data.npz', x_train=x, y_train=y)"
 
 
@@ -159,13 +160,16 @@ def build(
         ranges = torch.from_numpy(measure(source, x_train[train.ids]))
         ranges[1, counters] = ranges[0, counters]  # so that these columns count as constant
         if counters:
-            say(one_line(f"{source}: ignoring the row numbers in column {some(counters)}"))
+            say(one_line(f"{source}: ignoring the row numbers in column {some(counters)}; {KEEP}"))
     if ranges.shape[1] != x_train.shape[1]:
         raise Mistake(f"{source} has {x_train.shape[1]} columns, but {ranges.shape[1]} are needed")
     if in_use := [j for j in counters if ranges[1, j] > ranges[0, j]]:
         leak = f"the network reads column {some(in_use)}, whose row numbers can give labels away"
     first, second = (part.filled(scaled(x, part.ids, ranges.numpy()), None) for x, part in parts)
-    return assemble(first, second, classes, ranges=ranges, leak=leak)
+    dataset = assemble(first, second, classes, ranges=ranges, leak=leak)
+    if dataset.train.y is not None:
+        dataset.twins = twins_by_chance(dataset.train.x.numpy())
+    return dataset
 
 
 def check_values(source: str, key: str, x: np.ndarray) -> None:

@@ -69,6 +69,7 @@ def upgraded(run: dict[str, Any]) -> dict[str, Any]:
         later |= {"white": 65535, "seen": None}
         if run["log"] and (args["script"] in ("train_sup", "train_noisy") or args["loss"] == "ce"):
             later["unrecorded"] = run["checksum"]  # of the data whose labels it was trained on
+            later["seen"] = torch.empty(0, dtype=torch.long)
     return later | run | {"args": args}
 
 

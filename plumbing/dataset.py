@@ -48,6 +48,7 @@ class Dataset:
     classes: list[str]  # empty without labels
     skipped: list[str] = field(default_factory=list)  # files that could not be decoded
     ranges: Tensor | None = None  # of a table: how its columns are scaled; see arrays.py
+    twins: float = 0.0  # of a table: the share of the labelled rows that recur by chance
     white: int = 0  # of image files with more than 8 bits: the value that became white
     unlabelled: Split | None = None  # training samples without a label, beside those with one
     subfolders: int = 0  # how many whole subfolders we held out as the test split
@@ -161,6 +162,7 @@ def union(parts: list[Dataset]) -> Dataset:
         classes=max((part.classes for part in parts), key=len),
         skipped=[name for part in parts for name in part.skipped],
         ranges=parts[0].ranges,
+        twins=max(part.twins for part in parts),
         white=max(part.white for part in parts),
         unlabelled=join(unlabelled) if unlabelled else None,
         subfolders=sum(part.subfolders for part in parts),

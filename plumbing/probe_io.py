@@ -259,12 +259,19 @@ def distinct(train: Split, new: Split) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(firsts), torch.tensor(rows)
 
 
-def report_agreement(labels: list[str], given: list[str], unseen: np.ndarray) -> None:
-    """Say how often the prediction is the given label, on the rows that were not trained on."""
-    if agree := [labels[row] == given[row] for row in unseen if given[row]]:
+def report_agreement(
+    new: Split, labels: list[str], given: list[str], known: Dataset, seen: splits.Seen
+) -> None:
+    """Say how often the prediction is the given label, on the samples that may be scored."""
+    rows = np.flatnonzero(np.array(given) != "")
+    rows = rows[splits.unseen(new[rows], known, seen)]
+    if agree := [labels[row] == given[row] for row in rows]:
+        which = " that were not trained on"
+        if known.twins:
+            which = ". This table's rows recur by chance, so training rows may be among them"
         say(
             f"{100 * sum(agree) / len(agree):.2f}% agree with the given label, of the"
-            f" {len(agree):,} labelled samples that were not trained on"
+            f" {len(agree):,} labelled samples{which}"
         )
 
 

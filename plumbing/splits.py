@@ -142,7 +142,7 @@ def whole_subjects(listing: Listing, subject_of: list[str], up_to_half: bool) ->
 class Seen(NamedTuple):
     """A network's record of the samples whose labels it was trained on."""
 
-    hashes: Tensor | None = None
+    hashes: Tensor | None = None  # None if it was trained without labels
     is_complete: bool = True  # if it is not, any sample may have been trained on
 
 
@@ -164,18 +164,43 @@ def record(split: Split, earlier: Tensor | None) -> Tensor:
 def unseen(test: Split, dataset: Dataset, seen: Seen) -> np.ndarray:
     """The rows of test that may be scored: those in neither dataset.train nor the record.
 
-    Published data sets have a few copies, and rows of a few discrete values recur by chance. So
-    if the copies are under 1%, or about as many as by chance, all samples are scored.
+    All rows are scored if only a few are copies: up to 1%, as in published data sets. If a table's
+    rows recur by chance, a test row matches a training row about as often as training rows match
+    one another. So we then allow 1.5 times that share more.
     """
     if not seen.is_complete:
         return np.arange(0)
     known = record(dataset.train, seen.hashes)
-    is_copy, by_chance = np.isin(hashes(test.x.numpy()), known), 0
+    is_copy = np.isin(hashes(test.x.numpy()), known)
     if test.originals is not None:
         is_copy |= np.isin(test.originals, known)
-    if test.x.ndim == 2:  # shuffling each column shows how often rows recur by chance
-        shuffled = np.random.default_rng(0).permuted(test.x.numpy(), axis=0)
-        by_chance = int(np.isin(hashes(shuffled), known).sum())
-    if is_copy.sum() <= 0.01 * len(test) + 2 * by_chance:
+    if is_copy.sum() <= (0.01 + 1.5 * dataset.twins) * len(test):
         return np.arange(len(test))
     return np.flatnonzero(~is_copy)
+
+
+def twins_by_chance(table: np.ndarray) -> float:
+    """The share of the rows that have an equal row, if rows recur by chance. Otherwise 0.
+
+    In a survey, two people give the same answers by chance. Then one row's left part, joined to
+    another's right part, is often a known row too. In a table that was doubled, it hardly ever is.
+    """
+    # A row's key is a random weighted sum of its cells' bits, so a part's key is a partial sum.
+    rng = np.random.default_rng(0)
+    weights = rng.integers(2**64, size=table.shape[1], dtype=np.uint64)
+    blocks = np.array_split(table, table.size // 2**20 + 1)
+    keys = np.concatenate([(block + 0).view(np.uint32) @ weights for block in blocks])
+    known, distinct, counts = np.unique(keys, return_index=True, return_counts=True)
+    if len(known) in (1, len(table)):
+        return 0.0
+
+    left = rng.integers(len(known), size=2000)
+    right = (left + rng.integers(1, len(known), size=2000)) % len(known)  # another row
+    joined = known[right]
+    for column in range(table.shape[1] - 1):  # move the cut past this column
+        a, b = ((table[distinct[rows], column] + 0).view(np.uint32) for rows in (left, right))
+        joined += (a.astype(np.uint64) - b) * weights[column]
+        nearest = known[np.searchsorted(known, joined) % len(known)]
+        if (nearest == joined).mean() <= 0.01:
+            return 0.0
+    return float(counts[counts > 1].sum() / len(table))

@@ -176,6 +176,9 @@ def test_a_training_sample_is_labelled_by_a_probe_that_has_not_seen_its_label():
     train("train_ssl", "--dataset", "t.npz", "--width", 8, "--epochs", 0, out="narrow")
     done = run("probe", "--checkpoint", "narrow", "--predict", "t.npz", "--out", "narrow.csv")
     assert done.returncode == 0 and "without it" not in done.stdout  # 8 features memorise nothing
+    train("train_noisy", "--dataset", "t.npz", "--epochs", 1, out="noisy")
+    said = run("probe", "--checkpoint", "noisy", "--predict", "t.npz", "--out", "noisy.csv").stdout
+    assert "train_ssl.py" in said and "without it" not in said  # the network knows the labels
     train("train_noisy", "--dataset", "t.npz", "--loss", "ce", "--epochs", 0, out="ce")
     assert "fitted on 120 of these" in predict("t.npz", run_folder="ce")[1]
 

@@ -96,10 +96,61 @@ def test_copies_are_allowed_up_to_one_percent(copies, scored):
     )
 
 
-def test_rows_that_recur_by_chance_are_scored():
-    x = (torch.rand(1200, 6, generator=torch.Generator().manual_seed(0)) > 0.5).float()
-    rows = Split(x, None, np.arange(1200))
-    assert len(splits.unseen(rows[:200], Dataset(rows[200:], rows, []), splits.Seen())) == 200
+def survey(rng, n):
+    """One-hot answers to six questions, of which the first two mostly agree."""
+    answers = rng.choice(3, size=(n, 6), p=[0.7, 0.2, 0.1])
+    answers[:, 1] = np.where(rng.random(n) < 0.8, answers[:, 0], answers[:, 1])
+    return np.eye(3)[answers].reshape(n, -1)
+
+
+def passengers(rng, n):
+    """Two numbers of few values, beside a one-hot column. About a fifth of the rows have a twin."""
+    return np.c_[rng.integers(30, size=(n, 2)), np.eye(4)[rng.integers(4, size=n)]]
+
+
+def doubled(rng, n):
+    rows = np.c_[rng.normal(size=(n // 2, 4)).round(1), np.eye(3)[rng.integers(3, size=n // 2)]]
+    return rows[rng.permutation(n) // 2]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("make", "is_in_training", "all_scored"),
+    [
+        (survey, False, True),
+        (passengers, False, True),
+        (passengers, True, False),
+        (doubled, False, False),
+    ],
+)
+def test_rows_that_recur_by_chance_are_scored_and_copies_are_not(
+    make, is_in_training, all_scored, seed
+):
+    x, y = make(np.random.default_rng(seed), 1200), np.arange(1200) % 2
+    n = 1200 if is_in_training else 900
+    content = {"x_train": x[:n], "y_train": y[:n], "x_test": x[900:], "y_test": y[900:]}
+    table = arrays.build("t", content, 8, None)
+    new = [i for i, row in enumerate(x[900:]) if not (x[:n] == row).all(axis=1).any()]
+    scored = splits.unseen(table.test, table, splits.Seen()).tolist()
+    assert len(new) < 270 and scored == (list(range(300)) if all_scored else new)
+
+
+def test_where_rows_recur_by_chance_the_predictions_are_those_behind_the_runs_figure():
+    rng = np.random.default_rng(0)
+    x = rng.integers(4, size=(1000, 3))
+    y = ((x.sum(axis=1) > 4) ^ (rng.random(1000) < 0.15)).astype(int)
+    np.savez("t.npz", x_train=x[:800], y_train=y[:800], x_test=x[800:], y_test=y[800:])
+    result = train("train_ssl", "--dataset", "t.npz", *TABLE)
+    labels = np.array(probed("--predict", "t.npz", "--out", "p.csv")["label"][800:], dtype=int)
+    assert 100 * (labels == y[800:]).mean() == pytest.approx(result["linear"], abs=0.01)
+
+
+def test_unlabelled_samples_allow_no_copies_among_the_labelled_ones(capsys):
+    x = np.random.default_rng(0).normal(size=(4040, 3))
+    np.savez("t.npz", x_train=x, y_train=np.r_[np.arange(40) % 4, [-1] * 4000])
+    train("train_ssl", "--dataset", "t.npz", *TABLE)
+    probed("--predict", "t.npz", "--out", "p.csv")
+    assert "of the 4 labelled" in capsys.readouterr().out
 
 
 RNG = np.random.default_rng(0)
