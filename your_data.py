@@ -18,7 +18,7 @@ import data
 from evaluate import embed, fit_classifier
 from model import Encoder, pooled
 from plumbing import checkpoints, diagnosis, flags, probe_io
-from plumbing.dataset import Dataset, Scaling, Split, fit_batch_size, floats, join
+from plumbing.dataset import Dataset, Scaling, Split, fit_batch_size, floats
 from plumbing.devices import gather
 from plumbing.display import live
 from plumbing.errors import Mistake, say, warn
@@ -47,10 +47,11 @@ def inherit(args: Namespace) -> None:
 FEWEST_STEPS = 300  # our recipes need about this many, however few the images are
 
 
-def fit_settings(args: Namespace, train: Split, *labelled: Split) -> None:
+def fit_settings(args: Namespace, train: Split, *sources: Split) -> None:
     """Choose the defaults that depend on the samples: the batch size, the epochs and the views.
 
-    The run trains on train. The views are tested on the labels of the splits in labelled.
+    The run trains on train. The views are tested on the labels of sources, if there is only one.
+    Each of several sources is also a target, whose labels must not be read.
     """
     args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
     if args.epochs is None:
@@ -58,10 +59,12 @@ def fit_settings(args: Namespace, train: Split, *labelled: Split) -> None:
         args.epochs = max(data.RECIPES[args.recipe]["epochs"], enough)
 
     changes = [name for name in ("recolour", "flip") if getattr(args, name) is None]
-    if changes and labelled[0].y is not None and "flip" not in flags.idle(args):
-        is_on = keeps_labels(join(list(labelled)), changes, train.x.device)
+    if len(sources) > 1:
+        is_on = {"recolour": True, "flip": False}  # a mirror may erase the label
+    elif changes and sources[0].y is not None and "flip" not in flags.idle(args):
+        is_on = keeps_labels(sources[0], changes, train.x.device)
     else:  # there is nothing to test
-        is_on = dict.fromkeys(changes, True)
+        is_on = {"recolour": True, "flip": True}
     for name in changes:
         setattr(args, name, is_on[name])
 
@@ -73,13 +76,16 @@ def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> d
     """
     with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
         torch.default_generator.manual_seed(0)
-        draws = torch.stack([errors_after(changes, labelled) for _ in range(3)])
-    # One draw is noisy, so average three. All processes take rank 0's result, so they agree.
-    of_each_process = gather(draws.mean(dim=0)[None].to(device)).cpu()
+        draws = []
+        for _ in range(3):  # one draw is noisy, so we average three
+            rows = balanced_rows(labelled.labels)
+            draws.append(errors_after(changes, labelled, rows))
+    # All processes take rank 0's result, so they agree.
+    of_each_process = gather(torch.stack(draws).mean(dim=0)[None].to(device)).cpu()
     plain, *changed = of_each_process[0].tolist()
 
     # A change fails if it raises the errors by half, by five points, and by five images.
-    limit = plain + max(plain / 2, 5, 100 * 5 / len(labelled))
+    limit = plain + max(plain / 2, 5, 100 * 5 / len(rows))
     errors = dict(zip(changes, changed, strict=True))
     keeps = {name: errors[name] < limit for name in changes}
     diagnosis.report_views(plain, errors, keeps)
@@ -87,9 +93,8 @@ def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> d
 
 
 @torch.no_grad()
-def errors_after(changes: list[str], labelled: Split) -> Tensor:
+def errors_after(changes: list[str], labelled: Split, rows: Tensor) -> Tensor:
     """A quick classifier's errors in percent: on the images as they are, then after each change."""
-    rows = torch.randperm(len(labelled))[:2000]
     y = labelled.labels[rows]
     small = [F.interpolate(floats(labelled.x[part]), 20, mode="area") for part in rows.split(50)]
     x = torch.cat(small)
@@ -109,6 +114,18 @@ def errors_after(changes: list[str], labelled: Split) -> Tensor:
             wrong += int((classify(f[held]).argmax(dim=1) != y[held]).sum())
         errors.append(100 * wrong / len(y))
     return torch.tensor(errors)
+
+
+def balanced_rows(y: Tensor) -> Tensor:
+    """Up to 2,000 random rows, with equally many of each class. Otherwise a rare class's errors
+    would hardly count. If a class has under 50, the others still give 50, to have enough.
+    """
+    order = torch.randperm(len(y))
+    sizes = y.unique(return_counts=True)[1]
+    each = min(max(int(sizes.min()), 50), math.ceil(2000 / len(sizes)))
+    by_class = y[order].argsort(stable=True).split(sizes.tolist())
+    places = torch.cat([members[:each] for members in by_class])
+    return order[places.sort().values][:2000]
 
 
 # ---- Labels for new samples

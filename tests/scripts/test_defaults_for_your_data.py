@@ -87,6 +87,24 @@ def test_adaptation_tests_only_mirroring():
     assert views_of(result) == (True, True)
 
 
+def test_with_several_sources_no_label_is_read_and_nothing_is_mirrored(monkeypatch):
+    monkeypatch.delattr(your_data, "keeps_labels")
+    flags = [*QUICK, "--epochs", 0, "--domains", tints("a.npz"), tints("b.npz", seed=1)]
+    assert views_of(train("train_uda", *flags)) == (False, True)
+    assert views_of(train("train_uda", *flags, "--flip", out="asked")) == (True, True)
+
+
+def test_a_rare_class_that_the_mirror_erases_counts_as_much_as_a_common_one():
+    y = (np.arange(700) % 20 == 0).astype(int)
+    ramp = np.linspace(40, 200, 8)
+    x = np.where(y[:, None, None], ramp, ramp[::-1]) + np.random.default_rng(0).normal(
+        0, 9, (700, 8, 8)
+    )
+    assert not train("train_ssl", "--dataset", save("r.npz", x, y), *QUICK, "--epochs", 0)["args"][
+        "flip"
+    ]
+
+
 def test_without_labels_both_views_stay():
     images = save_images("a.npz", y_train=None, y_test=None)
     assert views_of(train("train_ssl", "--dataset", images, *QUICK)) == (True, True)
