@@ -52,6 +52,7 @@ class Dataset:
     white: int = 0  # of image files with more than 8 bits: the value that became white
     unlabelled: Split | None = None  # training samples without a label, beside those with one
     subfolders: int = 0  # how many whole subfolders we held out as the test split
+    lacks_classes: bool = False  # of a domain: whether another domain has more classes
     leak: str = ""  # if a test accuracy would be too good to be true: the reason
 
     @property
@@ -177,7 +178,8 @@ def with_classes(dataset: Dataset, classes: list[str]) -> Dataset:
         split if split.y is None else replace(split, y=number[split.y])
         for split in (dataset.train, dataset.test)
     )
-    return replace(dataset, train=train, test=test, classes=classes)
+    lacks = len(dataset.classes) < len(classes)
+    return replace(dataset, train=train, test=test, classes=classes, lacks_classes=lacks)
 
 
 # ---- An epoch's batches

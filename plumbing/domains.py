@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from plumbing.dataset import Dataset, with_classes
-from plumbing.errors import Mistake, some, warn
+from plumbing.errors import Mistake, some
 
 
 def domain_names(paths: list[str]) -> list[str]:
@@ -55,17 +55,15 @@ def match_classes(domains: dict[str, Dataset], source: str | None) -> dict[str, 
                 f"{name} has classes that {teacher} lacks: {some(unknown, 5)}."
                 " A source must have every class of the other --domains, under the same names"
             )
-        if source is None and name in sources and len(dataset.classes) < len(classes):
-            warn(f"{name} lacks some classes, so it is a poor source; choose --source {fullest}")
     return domains | {name: with_classes(dataset, classes) for name, dataset in labelled.items()}
 
 
 def sources_and_targets(domains: dict[str, Dataset], source: str | None) -> dict[str, list[str]]:
-    """Each source, with all other domains as its targets. A source needs training labels."""
+    """Each source, with all other domains as its targets. A source needs labels of every class."""
     plan = {
         name: [other for other in domains if other != name]
         for name, dataset in domains.items()
-        if dataset.train.y is not None and source in (None, name)
+        if dataset.train.y is not None and not dataset.lacks_classes and source in (None, name)
     }
     if not plan:
         lacking = source or " or ".join(domains)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from plumbing import arrays, checkpoints, diagnosis, flags, folders, images, splits
 from plumbing.dataset import Dataset, Listing, Scaling, Split, check_size, checksum, join, union
+from plumbing.domains import sources_and_targets
 from plumbing.errors import Mistake, one_line, say, some, warn
 from plumbing.files import atomic
 
@@ -132,7 +133,7 @@ def report_changes(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace
 
 def source_of(domains: dict[str, Dataset], source: str | None) -> Dataset:
     """The domain whose labels an adaptation run's predictions are learnt from."""
-    names = [source] if source else [name for name, d in domains.items() if d.train.y is not None]
+    names = list(sources_and_targets(domains, source))
     if len(names) != 1:
         raise Mistake(f"--predict needs one --source with labels, among {', '.join(domains)}")
     return domains[names[0]]

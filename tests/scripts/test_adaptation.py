@@ -52,6 +52,8 @@ def test_a_target_may_lack_classes_of_the_source():
     assert result["pairs"]["a->few"] == 100 and result["mismatch"]["a->few"] >= 0.5
     assert "mismatch" not in done.stderr  # the target's own labels refute that warning
     assert "few lacks: 0, 1" in refusal("train_uda", *flags, "--source", "few")
+    unasked = train("train_uda", *flags, "--epochs", 0, out="unasked")
+    assert list(unasked["pairs"]) == ["a->few"] and unasked["average"] == unasked["pairs"]["a->few"]
 
 
 @pytest.mark.parametrize("more", [[], ["--predict", "b", "--out", "p.csv"]])
