@@ -87,6 +87,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     else:
         dataset, is_own = load(checkpoint, args)
         domains, trained_on = {}, dataset
+    probe_io.check_white(dataset, args)
     seen = checkpoints.seen_by(checkpoint, trained_on)
     kind = choose_classifier(model, args, is_own)
 

@@ -207,7 +207,7 @@ def read(
     data_dir: Path,
     white: int,
 ) -> Dataset:
-    """The data set whose listings name files under root. With a white of 0, they choose theirs."""
+    """The data set whose listings name files under root. Its white is at least the given one."""
     train = sample(train, limit)
     check_size(source, len(train) + len(test), (3, size, size))
     names = [*train.ids.tolist(), *test.ids.tolist()]
@@ -216,7 +216,7 @@ def read(
     arrays = cached(paths, size, 0, data_dir / "cache" / f"{key}.npz")
     # Each deep file has chosen a white of its own, but all must have the same one.
     whites = arrays["whites"].tolist()
-    white = (white or max(whites)) if whites else 0
+    white = max(white, *whites) if whites else 0
     if set(whites) - {white}:
         arrays = cached(paths, size, white, data_dir / "cache" / f"{key}-{white}.npz")
 

@@ -109,6 +109,15 @@ def check_data(checkpoint: dict[str, Any], names: list[str], flag: str) -> None:
             raise Mistake(f"this run was trained on {kind}, so {flag} must be that too")
 
 
+def check_white(dataset: Dataset, args: Namespace) -> None:
+    """Refuse images whose values exceed the run's white. The network has never seen such."""
+    if 0 < (white := args._scaling.white) < dataset.white:
+        raise Mistake(
+            f"this run's images had values of 0 to {white}, but these need 0 to {dataset.white}."
+            " Scale them to the run's range, or train on both kinds"
+        )
+
+
 def check_source(
     checkpoint: dict[str, Any], domains: dict[str, Dataset], source: str | None
 ) -> None:
@@ -158,6 +167,7 @@ def read_new(path: Path, args: Namespace, known: Dataset) -> tuple[Split, list[s
         dataset, given = read_arrays(path, args.image_size, known.classes, ranges)
     else:
         dataset, given = read_files(path, args.image_size, known, Path(args.data_dir))
+    check_white(dataset, args)
     for doubt in diagnosis.doubts_about_samples(dataset):
         warn(f"{path}: {doubt}")
     if ranges is None:  # equal rows of a table often have different labels
@@ -221,7 +231,7 @@ def read_files(path: Path, size: int, known: Dataset, data_dir: Path) -> tuple[D
         size=size,
         limit=None,
         data_dir=data_dir,
-        white=known.white,
+        white=args._scaling.white or known.white,
     )
     if len(dataset.skipped) > 5:  # the warnings so far have named only five
         warn(f"these files get no prediction: {', '.join(dataset.skipped)}")

@@ -168,3 +168,14 @@ def test_new_pictures_get_the_white_of_the_run_and_all_domains_share_one():
         for label in "ab":
             shutil.move(f"{folder}-{label}", f"{folder}/{label}")
     assert [domain.white for domain in data.load_domains(args).values()] == [4095, 4095]
+
+
+def test_pictures_that_exceed_the_runs_white_are_refused_with_both_ranges():
+    for label in "ab":
+        Path("dim").mkdir(exist_ok=True)
+        save_grey(f"dim/{label}", 1023)
+    train("train_ssl", "--dataset", "dim", *QUICK[:4], "--epochs", 0)
+    save_grey("bright", 4095)
+    for flags in "--predict bright --out p.csv", "--dataset bright --export f.npz":
+        done = run("probe", "--checkpoint", "out", *flags.split())
+        assert done.returncode == 1 and "0 to 1023" in done.stderr and "0 to 4095" in done.stderr
