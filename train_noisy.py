@@ -200,8 +200,9 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
             return run.result
         evaluate.draw_neighbours(model, train, run.out / "neighbours.png")  # not in the paper
         scores = evaluate.accuracies(model, dataset, run.seen, args)
-        last5 = [entry["linear"] for entry in [*run.log, scores] if "linear" in entry]
-        if "linear" in scores:  # it is missing if the data has no test labels
+        entries = [*run.log[run.same_code_since :], scores]  # never mix two versions of the code
+        last5 = [entry["linear"] for entry in entries if "linear" in entry]
+        if last5 and len(last5) >= min(args.epochs, 5):
             scores |= {"last5_mean": statistics.mean(last5), "last5_std": statistics.pstdev(last5)}
         return run.finish(scores | {"noise_rate": noise_rate})
 

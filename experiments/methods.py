@@ -119,6 +119,8 @@ def name_methods(runs: list[Result]) -> tuple[Methods, str]:
             rivals = [other for other in trained if other["args"]["loss"] == run["args"]["loss"]]
             keys = differences(rivals) or {"loss"}
             name = describe(run, keys) if len(keys) <= 2 else "defaults"
+        if len({other["code"]["specl"] for other in runs}) > 1:
+            name += f", specl {one_line(run['code']['specl'])}"
         names.append(name + (" (stale)" if run["stale"] else ""))
     methods = {
         name if names.count(name) == 1 else f"{name}, in {one_line(group[0]['folder'])}": group

@@ -27,10 +27,10 @@ def is_stale(code: dict[str, str]) -> bool:
 
 
 def same_code(runs: list[Result]) -> bool:
-    pairs = [(a, b) for a in runs for b in runs]
-    return not any(
-        a["stale"] != b["stale"] or resuming.edited(a["code"], b["code"]) for a, b in pairs
-    )
+    """Whether these runs are from one release, with no edit between them."""
+    if len({(run["code"]["specl"], run["stale"]) for run in runs}) > 1:
+        return False
+    return not any(resuming.edited(a["code"], b["code"]) for a in runs for b in runs)
 
 
 def spread(scores: list[Any]) -> str:

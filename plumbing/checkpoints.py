@@ -64,7 +64,7 @@ def read(path: Path, foreign: bool = False) -> dict[str, Any]:
 def upgraded(run: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint or a result.json of any release, with the keys that later releases added."""
     args = LATER_FLAGS | run["args"]
-    later: dict[str, Any] = {"code": {"specl": "0.1.0"}, "unrecorded": None}
+    later: dict[str, Any] = {"code": {"specl": "0.1.0"}, "unrecorded": None, "same_code_since": 0}
     if "log" in run and "seen" not in run:  # a checkpoint from before 0.4.0
         later |= {"white": 65535, "seen": None}
         if run["log"] and (args["script"] in ("train_sup", "train_noisy") or args["loss"] == "ce"):

@@ -52,6 +52,7 @@ class Run:
         self.checksum, self.code = checksum(dataset), resuming.code(Path(script))
         self.lock = FileLock(self.out / ".lock", timeout=0)  # freed when the process ends
         self.log: list[dict[str, float]] = []  # an entry for each finished epoch
+        self.same_code_since = 0  # the first entry of the log that today's code has evaluated
         self.result: dict[str, Any] = {}
         self.seen = Seen()  # the samples whose labels the network was trained on
         self.unrecorded: int | None = None  # see checkpoints.seen_by
@@ -108,9 +109,11 @@ class Run:
                 f"you have edited {names} since the run in {self.out}. Undo the edit, or train"
                 " again: with --overwrite, or in another --out"
             )
+        is_same_code = not edited and saved["code"]["specl"] == VERSION
         if saved["code"]["specl"] != VERSION:
             warn(f"{self.out} was begun with another version of specl; --overwrite trains again")
         self.log = saved["log"]
+        self.same_code_since = saved["same_code_since"] if is_same_code else self.epoch
         self.take_over(saved)
 
         if self.epoch == self.args.epochs and (self.out / "result.json").exists():
@@ -283,8 +286,9 @@ class Run:
             content = {name: part.state_dict() for name, part in self.state.items()}
             for key in "shape", "classes", "ranges", "white":
                 content[key] = getattr(self.dataset, key)
-            content |= {key: getattr(self, key) for key in ("log", "checksum", "code")}
-            content |= {"seen": self.seen.hashes, "unrecorded": self.unrecorded}
+            for key in "log", "checksum", "code", "same_code_since", "unrecorded":
+                content[key] = getattr(self, key)
+            content["seen"] = self.seen.hashes
             content["fingerprint"] = self.model.fingerprint(self.dataset.shape)
             content["args"] = flags.stored(self.args)
             checkpoints.write(self.out / "checkpoint.pt", content)

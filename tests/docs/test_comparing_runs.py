@@ -92,6 +92,11 @@ def test_runs_from_other_code_or_with_the_same_seed_are_never_averaged():
     assert seeds() == {"τ = 0": [0], "τ = 0 (stale)": [1], first: [0], second: [0]}
 
 
+def test_seeds_from_two_releases_get_a_row_each():
+    fake("--tau 0", code={"specl": "0.3.0"}), fake("--tau 0 --seed 1")
+    assert list(seeds().values()) == [[0], [1]] and next(iter(seeds())).endswith("specl 0.3.0")
+
+
 def test_an_unfinished_run_is_named_and_gives_no_figure():
     fake("--tau 0"), (fake("--tau 1") / "result.json").unlink()
     done = run("experiments/figures", "--runs", "runs/0", "runs/1")

@@ -172,6 +172,21 @@ def test_a_finished_run_is_evaluated_again_after_an_edit_to_the_classifiers():
     assert train("train_ssl", *on_images("train_ssl"))["knn"] == result["knn"] > 1
 
 
+@pytest.mark.parametrize(("stop", "has_mean"), [(1, True), (3, False), (None, False)])
+def test_the_last_five_epochs_are_averaged_only_if_one_code_evaluated_them(
+    stop, has_mean, monkeypatch
+):
+    monkeypatch.setattr("plumbing.run.SAVE_EVERY", 0)
+    flags = [*on_images("train_noisy"), "--epochs", 6, "--limit", 16]
+    with interrupted_after(stop):
+        run("train_noisy", *flags, "--out", "out")
+    edited = resuming.code(ROOT / "train_noisy.py") | {"classifiers.py": "edited"}
+    monkeypatch.setattr(resuming, "code", lambda script: edited)
+    with interrupted_after(4):  # a second interruption does not make the run forget the edit
+        run("train_noisy", *flags, "--out", "out")
+    assert ("last5_mean" in train("train_noisy", *flags)) == has_mean
+
+
 def test_a_network_that_computes_something_else_is_refused_everywhere(monkeypatch):
     train("train_ssl", *on_images("train_ssl"))
     monkeypatch.setattr(torch.nn, "ReLU", lambda inplace=False: torch.nn.GELU())
