@@ -1,20 +1,20 @@
 """Unsupervised domain adaptation by contrastive pre-training (Section 3.2, B.4; Tables 2, 10).
 
     # The demo has two domains: Fashion-MNIST in grey, and recoloured.
-    python train_uda.py --recipe fast --width 128 --epochs 20 --tau 0.1
+    python train_uda.py
     # The baseline to beat: training on the source alone (the paper's ERM), for as many steps.
-    python train_uda.py --recipe fast --width 128 --epochs 42 --loss ce --source demo-original
+    python train_uda.py --loss ce --source demo-original
     # The paper's scale, for a GPU.
     torchrun train_uda.py --dataset digits --head linear
 
 We have labels in one domain, the source, and want to classify another, the target. First pre-train
 on all domains without labels. Then fit a classifier on the source's features, and test it on the
-target's. Without flags the demo is too short to adapt, so use the first command above.
+target's.
 
 The paper's settings (B.2) are the defaults on CIFAR and the digits: PreAct-ResNet-18, batches of
 512, and 200 epochs of SGD at a learning rate of 0.1, with cosine decay and a weight decay of 5e-4.
-We add a warm-up and gradient clipping, and do not mirror digits. The demo takes a small network
-for 10 epochs. RECIPES in data.py holds all of these numbers.
+We add a warm-up and gradient clipping, and do not mirror digits. The demo takes --recipe fast
+--width 128 --epochs 20 --tau 0.1. RECIPES in data.py holds all of these numbers.
 
 The same command continues an interrupted run. After editing the code, add --overwrite to restart.
 """
@@ -47,9 +47,11 @@ from specl import diagnostics, infonce_loss, spectral_loss
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = flags.training(__doc__, ARCHS, augment.VIEWS, data.RECIPE_CHOICES, data.IN_HELP)
+    demo = data.RECIPES["demo"] | data.RECIPES["demo's domains"]
+    in_help = {"the demo": demo, "the digits": data.RECIPES["small images"] | {"tau": 0.5}}
+    parser = flags.training(__doc__, ARCHS, augment.VIEWS, data.RECIPE_CHOICES, in_help)
     add = parser.add
-    add("--tau", 0.5, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
+    add("--tau", None, "the paper's regulariser, there 0.1 to 1; 0 turns it off", type=NOT_NEGATIVE)
     add("--mu", 10.0, "the weight of the push, which spreads all pairs apart (B.2)", type=POSITIVE)
     add(
         "--loss",
@@ -82,7 +84,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args.dataset = args.domains[0]
     if args.loss == "ce" and not args.source:
         raise Mistake(f"--loss ce needs a --source: {', '.join(domain_names(args.domains))}")
-    recipe = data.recipe(*args.domains, choice=args.recipe)
+    recipe = {"tau": 0.5} | data.recipe(*args.domains, choice=args.recipe)
+    if set(args.domains) == set(data.DOMAINS["demo"]) and args.recipe == "paper":
+        # The baseline sees only one domain, so it needs more epochs for as many steps.
+        recipe = demo | ({"epochs": 42} if args.loss == "ce" else {})
     args = flags.resolve("train_uda", parser, args, recipe)
     your_data.inherit(args)  # not in the paper: what the run takes from --init or --out
     return args

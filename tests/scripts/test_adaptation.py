@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from helpers import QUICK, on_images, refusal, run, save_folder, save_images, textures, train
 
 import evaluate
+import train_uda
+from plumbing.flags import settings
 
 
 def test_the_mismatch_is_the_least_share_of_errors_that_the_class_shares_allow():
@@ -16,6 +18,13 @@ def test_the_mismatch_is_the_least_share_of_errors_that_the_class_shares_allow()
     assert evaluate.mismatch(F.one_hot(labels.flip(0)), labels) == 0
     predicted = torch.tensor([0, 0, 0, 0, 0, 2, 3, 3])  # the three errors are all forced
     assert evaluate.mismatch(F.one_hot(predicted), labels) == (predicted != labels).float().mean()
+
+
+@pytest.mark.parametrize(("loss", "epochs"), [("", 20), ("--loss ce --source demo-original", 42)])
+def test_without_flags_the_demo_has_the_settings_of_the_stored_runs_that_adapt(loss, epochs):
+    spelt_out = f"{loss} --recipe fast --width 128 --epochs {epochs} --tau 0.1"
+    plain, stored = (train_uda.parse_args(words.split()) for words in (loss, spelt_out))
+    assert settings(plain) == settings(stored) | {"recipe": "paper"}
 
 
 def test_a_source_is_scored_on_its_own_test_split_and_a_good_run_gets_no_warning():

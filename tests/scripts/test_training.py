@@ -42,7 +42,7 @@ VIEWS = ["simsiam", "gaussian", "dacl", "dacl+", "simsiam+dacl"]
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_each_script_runs_offline_on_the_demo_and_writes_its_files(script):
     done = run(script, "--limit", 64, "--image-size", 8, "--epochs", 2)
-    assert re.search(r"\ndemo.* 2,000 test.*\| small.*\| cpu, (fp32|bf16)\n", done.stdout)
+    assert re.search(r"\ndemo.* 2,000 test.*\| (small|pooled).*\| cpu, (fp32|bf16)\n", done.stdout)
     assert "\r" not in done.stdout and done.stdout.count("\nepoch ") == 2
     (out,) = Path("runs").iterdir()
     files = ["checkpoint.pt", "log.jsonl", "neighbours.png", "result.json", "views.png"]

@@ -30,6 +30,9 @@ def test_an_interrupted_run_of_format_1_is_probed_and_continued(script):
     assert "test accuracy" in probed.stdout
     assert all("mismatch" in line for line in probed.stderr.splitlines())  # it has barely learnt
     flags = [*FLAGS.split(), "--precision", "fp32", "--out", "out"]
+    if script == "train_uda":  # its demo's defaults have changed
+        flags += ["--view-scale", "1"]
+        flags += refusal(script, *flags).partition("add ")[2].partition(". ")[0].split()
     assert "add --views simsiam --out out" in run(script, *flags, "--views", "dacl").stderr
     done = run(script, *flags)
     assert done.returncode == 0 and "another version of specl" in done.stderr
