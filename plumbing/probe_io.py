@@ -166,7 +166,7 @@ def read_new(path: Path, args: Namespace, known: Dataset) -> tuple[Split, list[s
     if is_array:
         dataset, given = read_arrays(path, args.image_size, known.classes, ranges)
     else:
-        dataset, given = read_files(path, args.image_size, known, Path(args.data_dir))
+        dataset, given = read_files(path, args, known)
     check_white(dataset, args)
     for doubt in diagnosis.doubts_about_samples(dataset):
         warn(f"{path}: {doubt}")
@@ -213,12 +213,12 @@ def read_arrays(
     return dataset, given
 
 
-def read_files(path: Path, size: int, known: Dataset, data_dir: Path) -> tuple[Dataset, list[str]]:
+def read_files(path: Path, args: Namespace, known: Dataset) -> tuple[Dataset, list[str]]:
+    size, data_dir = args.image_size, Path(args.data_dir).expanduser()
     root, names = (path, folders.pictures(path)) if path.is_dir() else (path.parent, [path.name])
     if not names or Path(names[0]).suffix.lower() not in folders.SUFFIXES:
         raise Mistake(f"--predict {path} has no images: {KINDS}")
     check_size(f"--predict {path}", len(names), (3, size, size), IN_PARTS)
-    data_dir = data_dir.expanduser()
     folders.keep_out(path.resolve(), {"--data-dir": str(data_dir)})
 
     files, classes = Listing(np.array(names)), known.classes

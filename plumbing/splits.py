@@ -187,7 +187,7 @@ def twins_by_chance(table: np.ndarray) -> float:
     """
     # A row's key is a random weighted sum of its cells' bits, so a part's key is a partial sum.
     rng = np.random.default_rng(0)
-    weights = rng.integers(2**64, size=table.shape[1], dtype=np.uint64)
+    weights = rng.integers(2**64, size=table.shape[1:], dtype=np.uint64)
     blocks = np.array_split(table, table.size // 2**20 + 1)
     keys = np.concatenate([(block + 0).view(np.uint32) @ weights for block in blocks])
     known, distinct, counts = np.unique(keys, return_index=True, return_counts=True)

@@ -26,7 +26,8 @@ def random_tree(rng):
     """Each file's path, with its class and its subject. A loose file is a subject of its own."""
     tree, wrapper = {}, rng.choice(["", "images/", "a/b/"])
     for label in "cat", "dog", "owl":
-        top = f"{label}/{rng.choice(['', f'{label.title()}/'])}{rng.choice([wrapper, wrapper.upper()])}"
+        again = rng.choice(["", f"{label.title()}/"])
+        top = f"{label}/{again}{rng.choice([wrapper, wrapper.upper()])}"
         for subject in rng.sample(range(15), rng.randint(1, 12)):
             name = "test" if (label, subject) == ("cat", 0) else f"{rng.choice('sS')}{subject}"
             for i in range(rng.randint(1, 9)):
