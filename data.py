@@ -21,6 +21,7 @@ from plumbing.splits import number_classes
 # The defaults that every data set shares.
 EVERY: dict[str, Any] = {
     # The paper's (B.1, B.2):
+    "recipe": "paper",
     "optimizer": "sgd",  # with momentum 0.9 and cosine decay
     "lr": 0.1,
     "weight_decay": 5e-4,
@@ -37,6 +38,7 @@ EVERY: dict[str, Any] = {
     "alpha": 0.9,  # DACL's mix of two samples keeps at least this share of the first
     "rho": 0.1,  # the share of values that DACL's binary mix swaps
     "sigma": 0.1,  # the standard deviation of the gaussian views
+    "output_bn": False,  # the head does not end in a BatchNorm
     "width": 256,  # of the backbones pooled, halves and mlp
     "depth": 12,  # the mlp's number of layers
 }
@@ -78,6 +80,9 @@ RECIPES: dict[str, dict[str, Any]] = {
         batch_size=256,
         epochs=12,
     ),
+    # Not in the paper: what changes if --init gives another program's weights. They are good
+    # already, and a high rate or Muon would spoil them (docs/your-data.md).
+    "pretrained": dict(optimizer="sgd", lr=0.01, view_scale=1.0, batch_size=64, epochs=2),
 }
 # Not in the paper: train_uda.py's demo. With the settings of "demo", it is too short to adapt.
 RECIPES["demo's domains"] = RECIPES["fast"] | dict(width=128, epochs=20, tau=0.1)
@@ -89,11 +94,12 @@ RECIPE_CHOICES = {  # the values of --recipe, as --help explains them
 IN_HELP = {"the demo": RECIPES["demo"], "CIFAR": RECIPES["small images"]}  # --help shows these
 
 
-def recipe(*names: str, choice: str) -> dict[str, Any]:
+def recipe(*names: str, choice: str | None) -> dict[str, Any]:
     """The defaults for these data sets at this --recipe. The first name chooses among RECIPES.
 
     A default of None depends on the samples. your_data.py fills it in once they are loaded.
     """
+    choice = choice or "paper"
     if arrays.is_table(names[0]):
         if choice == "photos":
             raise Mistake(f"--recipe photos needs images, and {names[0]} is a table: leave it out")

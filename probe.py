@@ -18,7 +18,7 @@ import data
 import your_data
 from evaluate import choose_classifier, embed, score, transfer
 from model import BASELINES, Encoder, build
-from plumbing import checkpoints, devices, display, probe_io
+from plumbing import checkpoints, devices, display, probe_io, weights
 from plumbing.dataset import Dataset, checksum, union
 from plumbing.errors import Mistake, is_main, launch, say
 
@@ -30,7 +30,7 @@ def restore(checkpoint: dict[str, Any]) -> Encoder:
         model = build(checkpoint["args"], checkpoint["shape"], len(checkpoint["classes"]))
     except ValueError as error:
         raise Mistake(f"model.py cannot build this run's network: {error}; {remedy}") from error
-    checkpoints.load_weights(model, checkpoint, remedy)
+    weights.restore(model, checkpoint, remedy)
     return model.eval()
 
 

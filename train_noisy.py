@@ -79,7 +79,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     recipe["noise"] = 0.4 if args.dataset in data.NAMES else 0.0
     args = flags.resolve("train_noisy", parser, args, recipe)
     your_data.inherit(args)  # not in the paper: what the run takes from --init or --out
-    return args
+    return flags.checked(args)
 
 
 def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor:

@@ -56,7 +56,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         recipe["alpha"] = 0.7  # not in the paper: DACL's best value (Verma et al., 2021)
     args = flags.resolve("train_ssl", parser, args, recipe)
     your_data.inherit(args)  # not in the paper: what the run takes from --init or --out
-    return args
+    return flags.checked(args)
 
 
 def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:

@@ -51,7 +51,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     recipe = data.recipe(args.dataset, choice=args.recipe)
     args = flags.resolve("train_sup", parser, args, recipe)
     your_data.inherit(args)  # not in the paper: what the run takes from --init or --out
-    return args
+    return flags.checked(args)
 
 
 def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor:

@@ -7,6 +7,7 @@ the samples, and tests the views. predict labels new samples.
 import math
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ import classifiers
 import data
 from evaluate import embed, fit_classifier
 from model import Encoder, pooled
-from plumbing import checkpoints, diagnosis, flags, probe_io
+from plumbing import checkpoints, diagnosis, flags, probe_io, weights
 from plumbing.dataset import Dataset, Scaling, Split, fit_batch_size, floats
 from plumbing.devices import gather
 from plumbing.display import live
@@ -26,20 +27,41 @@ from plumbing.splits import Seen
 
 # ---- What a run takes from an earlier one
 
+INHERITED = ("recipe", "arch", "width", "depth", "output_bn", "image_size", "view_scale")
+
 
 def inherit(args: Namespace) -> None:
-    """Put into args what the run takes from its own checkpoint in --out, or else from --init."""
-    if not args.init and all(name in data.NAMES for name in flags.data_names(args)):
-        return
-    if flags.begun(args):  # a run that continues keeps what it began with
+    """Put into args what the run takes from its own checkpoint in --out, or else from --init.
+
+    That is the defaults of some flags, and the scaling of the data. A flag that is given wins.
+    """
+    is_published = all(name in data.NAMES for name in flags.data_names(args))
+    if flags.begun(args) and (args.init or not is_published):  # it keeps what it began with
         saved = checkpoints.read(Path(args.out))
         args._scaling = Scaling(saved["ranges"], saved["white"])
+        args._inherited = saved["inherited"]
         for name in "recolour", "flip":
             if getattr(args, name) is None:
                 setattr(args, name, saved["args"][name])
     elif args.init:
-        saved = checkpoints.read(Path(args.init).expanduser(), foreign=True)
-        args._scaling = Scaling(saved.get("ranges"))
+        saved = weights.read(Path(args.init).expanduser())
+        args._scaling = Scaling(saved["ranges"], saved["white"] if saved["chose_white"] else 0)
+        args._inherited = defaults_from(saved, args)
+
+    for name, value in args._inherited.items():
+        if name not in args._given:
+            setattr(args, name, value)
+
+
+def defaults_from(saved: dict[str, Any], args: Namespace) -> dict[str, Any]:
+    """The defaults that the weights of --init bring."""
+    network = {name: saved["args"][name] for name in INHERITED} if "args" in saved else {}
+    if saved["pretrained"]:  # another program's weights, or a run that fine-tuned such
+        return data.RECIPES["pretrained"] | network
+    if "recipe" in args._given:
+        return network
+    recipe = data.recipe(*flags.data_names(args), choice=network["recipe"])
+    return {name: recipe[name] for name in data.RECIPES.get(network["recipe"], {})} | network
 
 
 # ---- The defaults that depend on the samples

@@ -132,20 +132,21 @@ def training(
     add("--depth", None, "the number of layers in --arch mlp", type=between(int, 1))
     add(
         "--output-bn",
-        False,
+        None,
         "end the head with a BatchNorm, like HaoChen et al.",
         action="store_true",
     )
     add(
         "--init",
         None,
-        "start from the weights of a run, or of torchvision's ResNet-50 (default: random weights)",
+        "start from a run, whose recipe and network become the defaults, or fine-tune a ResNet-50"
+        " with torchvision's names (default: random weights)",
         type=os.path.normpath,
     )
 
     parser.group("training")
     about = " ".join(f"{name} {sentence}" for name, sentence in recipes.items())
-    add("--recipe", "paper", f"chooses the other flags' defaults. {about}", choices=list(recipes))
+    add("--recipe", None, f"chooses the other flags' defaults. {about}", choices=list(recipes))
     add("--optimizer", None, "the paper uses sgd, and our recipes muon", choices=["sgd", "muon"])
     add(
         "--epochs",
@@ -217,20 +218,25 @@ def resolve(script: str, parser: Parser, given: Namespace, recipe: Recipe) -> Na
     if "script" in given:
         raise Mistake("a run stores its script's name as script; call your flag something else")
     defaults = {key: parser.get_default(key) for key in vars(given)}
-    defaults |= {key: value for key, value in recipe.items() if defaults[key] is None}
+    defaults |= {key: value for key, value in recipe.items() if defaults.get(key) is None}
     args = Namespace(**defaults | {k: v for k, v in vars(given).items() if v is not None})
     args.script, args.batch_size_given = script, given.batch_size is not None
     args._defaults = defaults  # for continuing a run that began before a student added a flag
     args._scaling = Scaling()  # the data chooses its own, unless the run inherits one
-    check_combinations(args, is_table=recipe["arch"] == "mlp")
+    args._inherited = {}  # the defaults that --init brings
+    args._given = {
+        key
+        for key, value in vars(given).items()
+        if value is not None and parser.get_default(key) is None
+    }
 
-    changed = [key for key in sorted(settings(args)) if getattr(args, key) != defaults.get(key)]
-    args._chosen = changed  # names the run in a table; what the data fills in later is no choice
-    for key, cause in idle(args).items():
-        if key in changed:
-            warn(f"--{key.replace('_', '-')} has no effect with --{cause} {getattr(args, cause)}")
-
-    args.out = os.path.expanduser(args.out or f"runs/{run_name(args, changed)}")
+    # These flags name the run. With --init, any of _given may overrule an inherited value.
+    args._chosen = [
+        key
+        for key in sorted(settings(args))
+        if getattr(args, key) != defaults.get(key) or (args.init and key in args._given)
+    ]
+    args.out = os.path.expanduser(args.out or f"runs/{run_name(args, args._chosen)}")
     if os.path.isfile(args.out):
         raise Mistake(f"--out {args.out} is a file; name a folder")
     out = Path(args.out).resolve()
@@ -248,14 +254,19 @@ def data_names(args: Namespace) -> list[str]:
     return args.domains if data_key(args.script) == "domains" else [args.dataset]
 
 
-def check_combinations(args: Namespace, is_table: bool) -> None:
+def checked(args: Namespace) -> Namespace:
+    """Refuse flags that do not go together, and warn of those that have no effect."""
     if args.loss == "infonce" and args.tau >= 1:
         raise Mistake("--tau must be below 1 with --loss infonce, whose margin is log 1/(1 - tau)")
     crops = args.views in ("simsiam", "simsiam+dacl")
-    if crops and is_table:
+    if crops and args._defaults["arch"] == "mlp":  # the data is a table
         raise Mistake(f"--views {args.views} needs images: use --views dacl, dacl+ or gaussian")
     if crops and args.arch == "mlp" and args.view_scale < 1:
         raise Mistake("--arch mlp takes images of one size only: add --view-scale 1")
+    for key, cause in idle(args).items():
+        if key in args._chosen:
+            warn(f"--{key.replace('_', '-')} has no effect with --{cause} {getattr(args, cause)}")
+    return args
 
 
 def idle(args: Namespace) -> dict[str, str]:

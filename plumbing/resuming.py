@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from plumbing import VERSION, checkpoints, display, flags, splits
+from plumbing import VERSION, checkpoints, display, flags, splits, weights
 from plumbing.dataset import Dataset
 from plumbing.errors import Mistake
 from plumbing.splits import Seen
@@ -16,12 +16,13 @@ FILES = ("result.json", "checkpoint.pt", "log.jsonl", "views.png", "neighbours.p
 # The top-level files that a result depends on, beside its script.
 TRAINING = ("specl.py", "model.py", "augment.py", "data.py", "your_data.py")
 EVALUATION = ("classifiers.py", "evaluate.py", "probe.py")
+GO_ON = "To go on from its weights, give it as --init to a run in another --out"
 AFRESH = "use another --out, or begin again by --overwrite"
 
 
 def load(state: dict[str, Any], saved: dict[str, Any]) -> None:
     """Load a checkpoint into the model, the optimiser, the schedule and the scaler."""
-    checkpoints.load_weights(state["model"], saved, f"undo the edit, {AFRESH}")
+    weights.restore(state["model"], saved, f"undo the edit, {AFRESH}")
     for name, part in state.items():
         if name != "model" and saved[name]:  # a scaler that was off has no state
             try:
@@ -50,7 +51,7 @@ def check_same_run(args: Namespace, checksum: int, saved: dict[str, Any]) -> Non
     if changed:
         raise Mistake(
             f"{out} was begun with other settings. To continue it, {way_back(changed, out)}."
-            " To start a new run, use another --out or add --overwrite"
+            f" To start a new run, use another --out or add --overwrite. {GO_ON}"
         )
     if not same_data:
         cause = checkpoints.why_data_differs(saved)

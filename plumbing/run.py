@@ -17,7 +17,18 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from plumbing import VERSION, checkpoints, devices, diagnosis, display, flags, resuming, splits
+from plumbing import (
+    VERSION,
+    batchnorm,
+    checkpoints,
+    devices,
+    diagnosis,
+    display,
+    flags,
+    resuming,
+    splits,
+    weights,
+)
 from plumbing.dataset import Dataset, Split, checksum, floats, random_part
 from plumbing.display import duration, live
 from plumbing.errors import Mistake, is_main, one_line, say, warn
@@ -56,6 +67,7 @@ class Run:
         self.result: dict[str, Any] = {}
         self.seen = Seen()  # the samples whose labels the network was trained on
         self.unrecorded: int | None = None  # see checkpoints.seen_by
+        self.pretrained = False  # whether the backbone is from another program
 
         self.steps = len(train) // args.batch_size  # in an epoch
         self.step = 0  # of this epoch
@@ -70,7 +82,7 @@ class Run:
         if flags.begun(args):
             self.resume()
         elif args.init:
-            self.take_over(checkpoints.initialise(self.model, args.init, args.arch, dataset))
+            self.take_over(weights.initialise(self.model, args.init, args.arch, dataset.classes))
         if train.y is not None and args.epochs > 0:
             self.seen = self.seen._replace(hashes=splits.record(train, self.seen.hashes))
 
@@ -99,6 +111,9 @@ class Run:
     def take_over(self, saved: dict[str, Any]) -> None:
         """Keep what a checkpoint knows about the past of its weights."""
         self.seen, self.unrecorded = checkpoints.seen_by(saved, self.dataset), saved["unrecorded"]
+        self.pretrained = saved["pretrained"]
+        if self.pretrained:  # its statistics are from far more data, and its weights rely on them
+            batchnorm.freeze(self.model.backbone)
 
     def resume(self) -> None:
         saved = checkpoints.read(self.out)
@@ -107,7 +122,7 @@ class Run:
         if names := ", ".join(name for name in edited if name not in resuming.EVALUATION):
             raise Mistake(
                 f"you have edited {names} since the run in {self.out}. Undo the edit, or train"
-                " again: with --overwrite, or in another --out"
+                f" again: with --overwrite, or in another --out. {resuming.GO_ON}"
             )
         is_same_code = not edited and saved["code"]["specl"] == VERSION
         if saved["code"]["specl"] != VERSION:
@@ -138,11 +153,10 @@ class Run:
         if self.epoch:
             say(f"continuing {self.out} after epoch {self.epoch}")
 
-        if args.epochs == 0 and not args.init:
+        if args.epochs == 0:
             # Give BatchNorm the data's statistics, so that the untrained network gets a fair test.
             rows = torch.randperm(len(x))[: self.steps * args.batch_size].view(self.steps, -1)
-            self.measure_statistics(x[batch.to(self.device)] for batch in rows)
-        if args.epochs == 0:
+            batchnorm.measure_if_new(self.model, (x[batch.to(self.device)] for batch in rows))
             self.save()
 
         if self.device.type == "cpu":
@@ -212,7 +226,7 @@ class Run:
         """After an epoch, measure BatchNorm's statistics on the data, if they lag."""
         if self.statistics_lag():
             x = random_part(self.train, 8 * self.args.batch_size).x
-            self.measure_statistics(x.tensor_split(len(x) // self.args.batch_size))
+            batchnorm.measure(self.model, x.tensor_split(len(x) // self.args.batch_size))
 
     def statistics_lag(self) -> bool:
         """Whether BatchNorm's running statistics must be measured anew after each epoch.
@@ -224,19 +238,6 @@ class Run:
         """
         is_short = self.args.epochs * self.steps < SHORT_RUN
         return is_short and (self.convolves or self.model.classifies)
-
-    @torch.no_grad()
-    def measure_statistics(self, batches: Iterable[Tensor]) -> None:
-        """Measure BatchNorm's statistics. Frozen layers, which are in eval mode, keep theirs."""
-        norms = [layer for layer in self.model.modules() if isinstance(layer, _BatchNorm)]
-        momenta = {layer: layer.momentum for layer in norms if layer.training}
-        for layer in momenta:
-            layer.reset_running_stats()
-            layer.momentum = None  # a plain average, and not a moving one
-        for x in batches:
-            self.model(floats(x))
-        for layer, momentum in momenta.items():
-            layer.momentum = momentum
 
     def end_epoch(self, **accuracies: float) -> None:
         """Log the epoch, and write the checkpoint if one is due."""
@@ -286,9 +287,9 @@ class Run:
             content = {name: part.state_dict() for name, part in self.state.items()}
             for key in "shape", "classes", "ranges", "white":
                 content[key] = getattr(self.dataset, key)
-            for key in "log", "checksum", "code", "same_code_since", "unrecorded":
+            for key in "log", "checksum", "code", "same_code_since", "unrecorded", "pretrained":
                 content[key] = getattr(self, key)
-            content["seen"] = self.seen.hashes
+            content["seen"], content["inherited"] = self.seen.hashes, self.args._inherited
             content["fingerprint"] = self.model.fingerprint(self.dataset.shape)
             content["args"] = flags.stored(self.args)
             checkpoints.write(self.out / "checkpoint.pt", content)

@@ -179,3 +179,13 @@ def test_pictures_that_exceed_the_runs_white_are_refused_with_both_ranges():
     for flags in "--predict bright --out p.csv", "--dataset bright --export f.npz":
         done = run("probe", "--checkpoint", "out", *flags.split())
         assert done.returncode == 1 and "0 to 1023" in done.stderr and "0 to 4095" in done.stderr
+
+
+@pytest.mark.parametrize(("first", "second"), [(4095, 1023), (1023, 4095)])
+def test_init_hands_on_its_white_which_rises_if_the_new_pictures_need_that(first, second):
+    train("train_ssl", "--dataset", save_grey("first", first), *QUICK[:4], "--epochs", 0)
+    assert load(save_grey("second", second), "--init", "out").white == 4095
+    saved = torch.load("out/checkpoint.pt")
+    del saved["seen"], saved["white"]  # an old release took 65535, also for images of 8 bits
+    torch.save(saved, "out/checkpoint.pt")
+    assert load("second", "--init", "out").white == second

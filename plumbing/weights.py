@@ -1,0 +1,140 @@
+"""Putting stored weights into a network: a run's own, or those of --init."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plumbing import checkpoints
+from plumbing.errors import Mistake, one_line, say
+
+SAVE = "load the weights into their model, and call torch.save(model.state_dict(), 'w.pth')"
+COUNTER = "num_batches_tracked"  # older files lack this counter of BatchNorm's, which we never read
+
+
+def restore(model: Any, saved: dict[str, Any], remedy: str) -> None:
+    """Load a run's own weights. Refuse a network that has been edited since."""
+    weights = saved["model"]
+    then, now = shapes(weights), shapes(model.state_dict())
+    for name in then | now:
+        if then.get(name) != now.get(name):
+            raise Mistake(
+                f"the network has been edited since this run: {name} was"
+                f" {then.get(name, 'absent')}, and is now {now.get(name, 'absent')}; {remedy}"
+            )
+    model.load_state_dict(weights)
+    if parts := model.edited_parts(saved):
+        raise Mistake(f"an edit has changed what this run's {parts[0]} computes; {remedy}")
+
+
+def shapes(weights: dict[str, Tensor]) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in weights.items()}
+
+
+# ---- --init
+
+
+def read(path: Path) -> dict[str, Any]:
+    """A run's checkpoint. Or another program's file, as a checkpoint that has no args."""
+    file = checkpoints.file_at(path)
+    content = (
+        read_safetensors(file) if file.suffix == ".safetensors" else checkpoints.unpack(file, SAVE)
+    )
+    if isinstance(content, dict) and "format" not in content and (found := dict(tensors(content))):
+        return checkpoints.LATER_KEYS | dict(model=found, pretrained=True, ranges=None, white=0)
+    return checkpoints.checked(content, file, SAVE)
+
+
+def read_safetensors(file: Path) -> dict[str, Tensor]:
+    try:
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+    except ImportError:
+        raise Mistake(f"reading {file} needs a package: pip install safetensors") from None
+    try:
+        return load_file(file)
+    except SafetensorError as error:
+        raise Mistake(f"{file} is truncated or damaged ({error}); download it again") from error
+
+
+def tensors(content: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The tensors in nested dicts, under names such as state_dict.module.conv1.weight."""
+    for key, value in content.items():
+        if isinstance(value, dict):
+            yield from tensors(value, f"{prefix}{key}.")
+        elif torch.is_tensor(value):
+            yield f"{prefix}{key}", value
+
+
+def initialise(model: Any, init: str, arch: str, classes: list[str]) -> dict[str, Any]:
+    """Load the backbone from --init, and a run's head too if it fits. Returns what read gives."""
+    path = Path(init).expanduser()
+    saved = read(path)
+    if "args" not in saved:
+        prefix, left_out = load_pretrained(model.backbone, saved["model"], arch)
+        under = f" under {prefix}" if prefix else ""
+        say(
+            one_line(
+                f"starting from the backbone{under} in {path}; {left_out:,} other tensors are left out"
+            )
+        )
+        return saved
+
+    was = saved["args"]
+    if was["arch"] != arch or not load_if_they_fit(model.backbone, saved["model"], "backbone."):
+        flags = " ".join(f"--{key} {was[key]}" for key in ("arch", "width", "depth"))
+        raise Mistake(
+            f"the weights of --init do not fit this network: that run had {flags}, and samples of"
+            f" shape {saved['shape']}"
+        )
+    if "backbone" in model.edited_parts(saved):
+        remedy = "use the model.py that it was trained with"
+        raise Mistake(f"an edit has changed what the backbone of --init {path} computes; {remedy}")
+    same_classes = not model.classifies or saved["classes"] == classes
+    with_head = same_classes and load_if_they_fit(model.head, saved["model"], "head.")
+    say(one_line(f"starting from the {'backbone and head' if with_head else 'backbone'} of {path}"))
+    return saved
+
+
+def load_if_they_fit(part: nn.Module, weights: dict[str, Tensor], prefix: str) -> bool:
+    """Load the weights whose names begin with prefix, if they are exactly what this part needs."""
+    found = {
+        name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)
+    }
+    fits = shapes(found) == shapes(part.state_dict())
+    if fits:
+        part.load_state_dict(found)
+    return fits
+
+
+def load_pretrained(backbone: nn.Module, weights: dict[str, Tensor], arch: str) -> tuple[str, int]:
+    """Load the first network in weights that is this backbone, under whatever prefix.
+
+    Returns that prefix, and the number of other tensors.
+    """
+    names = [name.split(".")[:-1] for name in backbone.state_dict()]
+    network = backbone.get_submodule(".".join(os.path.commonprefix(names)))  # without our wrapper
+    state = {name: value for name, value in network.state_dict().items() if COUNTER not in name}
+    weights = {name: value for name, value in weights.items() if COUNTER not in name}
+    first, layers = next(iter(state)), {name.split(".")[0] for name in state}
+
+    ours, theirs = shapes(state), shapes(weights)
+    for prefix in [name.removesuffix(first) for name in weights if name.endswith(first)]:
+        inside = {n.removeprefix(prefix): weights[n] for n in weights if n.startswith(prefix)}
+        # Take whole layers. Otherwise a ResNet-101, which has every key of a ResNet-50, would fit.
+        found = {name: inside[name] for name in inside if name.split(".")[0] in layers}
+        if shapes(found) == ours:
+            network.load_state_dict(found, strict=False)
+            return prefix, len(weights) - len(found)
+        theirs = shapes(found)
+    needed, has = (
+        next((f"{name} {a[name]}" for name in a if a[name] != b.get(name)), "nothing more")
+        for a, b in [(ours, theirs), (theirs, ours)]
+    )
+    raise Mistake(
+        f"the weights of --init do not fit --arch {arch}: it needs {needed}, and the file has {has}."
+        " Give a ResNet-50 that has torchvision's names, with --arch resnet50"
+    )
