@@ -94,7 +94,7 @@ def main() -> None:
     for epoch in range(EPOCHS):
         for rows in torch.randperm(len(x), device=DEVICE).split(BATCH_SIZE)[:batches]:
             z1, z2 = model(view(x[rows])), model(view(x[rows]))
-            loss = spectral_loss(z1, z2, TAU, MU)
+            loss = spectral_loss(z1, z2, tau=TAU, mu=MU)
             optimizer.zero_grad()
             loss.backward()
             # Not in the paper. Like the warm-up, it keeps tau's first steps from collapsing z.

@@ -104,14 +104,18 @@ def precision_for(model: nn.Module, args: Namespace) -> str:
 
 
 @torch.no_grad()
-def strided_inputs(model: nn.Module, side: int) -> list[int]:
+def strided_inputs(model: Any, side: int) -> list[int]:
     """For an image of this side, the sides of the maps that reach the strided convolutions."""
-    twin, sides = copy.deepcopy(model).eval(), []
-    strided = [c for c in twin.modules() if isinstance(c, nn.Conv2d) and c.stride != (1, 1)]
-    for conv in strided:
-        conv.register_forward_pre_hook(lambda _, inputs: sides.append(inputs[0].shape[-1]))
+    sides: list[int] = []
+    strided = [c for c in model.modules() if isinstance(c, nn.Conv2d) and c.stride != (1, 1)]
+    hooks = [
+        c.register_forward_pre_hook(lambda _, x: sides.append(x[0].shape[-1])) for c in strided
+    ]
     if strided:
-        twin(torch.zeros(1, 3, side, side))
+        with model.evaluating():
+            model.backbone(torch.zeros(1, 3, side, side))
+    for hook in hooks:
+        hook.remove()
     return sides
 
 

@@ -7,9 +7,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+
 from plumbing import VERSION, checkpoints, display, flags, splits, weights
 from plumbing.dataset import Dataset
-from plumbing.errors import Mistake
+from plumbing.errors import Mistake, some
 from plumbing.splits import Seen
 
 FILES = ("result.json", "checkpoint.pt", "log.jsonl", "views.png", "neighbours.png")
@@ -18,6 +21,19 @@ TRAINING = ("specl.py", "model.py", "augment.py", "data.py", "your_data.py")
 EVALUATION = ("classifiers.py", "evaluate.py", "probe.py")
 GO_ON = "To go on from its weights, give it as --init to a run in another --out"
 AFRESH = "use another --out, or begin again by --overwrite"
+
+
+def check_all_is_saved(state: dict[str, Any]) -> None:
+    """Refuse to train a parameter that no checkpoint holds. A continued run would reset it."""
+    modules = [part for part in state.values() if isinstance(part, nn.Module)]
+    optimizers = [part for part in state.values() if isinstance(part, Optimizer)]
+    saved = {weight for module in modules for weight in module.parameters()}
+    trained = [w for each in optimizers for group in each.param_groups for w in group["params"]]
+    if missing := [str(list(weight.shape)) for weight in trained if weight not in saved]:
+        raise Mistake(
+            f"the optimiser trains parameters of the shapes {some(missing, 5)}, which state lacks,"
+            " so a continued run would reset them. Put them into Encoder, or their module into state"
+        )
 
 
 def load(state: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -79,6 +79,7 @@ class Run:
         self.convolves = any(isinstance(layer, nn.Conv2d) for layer in self.model.modules())
         if self.convolves and len(dataset.shape) == 1:
             raise Mistake(f"--arch {args.arch} needs images, and this is a table: use --arch mlp")
+        resuming.check_all_is_saved(state)
         if flags.begun(args):
             self.resume()
         elif args.init:

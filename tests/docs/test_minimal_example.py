@@ -26,6 +26,14 @@ def test_its_loss_is_the_librarys(tau, mu):
     torch.testing.assert_close(cell["spectral_loss"](z1, z2, tau, mu), expected)
 
 
+def test_its_call_of_the_loss_also_suits_the_librarys():
+    (call,) = re.findall(r"loss = (spectral_loss.*)", SOURCE)
+    assert (
+        eval(call, dict(spectral_loss=spectral_loss, z1=torch.eye(2), z2=torch.eye(2), TAU=0, MU=2))
+        == -1
+    )
+
+
 def test_it_gains_three_points_on_the_demos_images(monkeypatch, capsys):
     def demo(root, train, download):
         with np.load(ROOT / "assets/demo.npz") as arrays:
