@@ -23,7 +23,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.to-run: | $(BIN)/pip
-	$(BIN)/pip install "torch>=2.10" "torchvision>=0.25" numpy "pillow>=10.1" filelock
+	$(BIN)/pip install "torch>=2.10.0.dev0" "torchvision>=0.25.0.dev0" numpy "pillow>=10.1" filelock
 	touch $@
 
 .venv/.to-test: .venv/.to-run Makefile

@@ -19,7 +19,7 @@ import classifiers
 import data
 from classifiers import Classifier, accuracy, class_means, knn, neighbours
 from model import Encoder
-from plumbing import display, splits
+from plumbing import devices, display, splits
 from plumbing.dataset import Dataset, Split, floats, random_part
 from plumbing.display import live
 from plumbing.domains import sources_and_targets
@@ -36,7 +36,7 @@ BothSplits = tuple[Tensor, Tensor]  # the training samples' features, and the te
 def embed(model: Encoder, split: Split) -> Tensor:
     """The backbone's features of these samples, computed in eval mode and in float32."""
     device = next(model.parameters()).device
-    size = min(math.ceil(2**18 / math.prod(split.x.shape[1:])), 1024)  # fewer, if images are large
+    size = devices.evaluation_batch(device, split.x.shape[1:])
     features = torch.empty(0)
     with model.evaluating():
         for start in range(0, max(len(split), 1), size):

@@ -2,10 +2,13 @@
 
 import copy
 import ctypes
+import math
 import os
 import platform
+import shutil
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -40,42 +43,47 @@ def choose(name: str) -> torch.device:
     if (rank(), processes()) != (0, 1) and not launched:
         raise Mistake("RANK or WORLD_SIZE is set, but not by torchrun: unset them, or use torchrun")
     present = {
-        "cuda": torch.cuda.is_available(),
+        "cuda": has_gpu(),
         "mps": torch.backends.mps.is_available() and processes() == 1,
         "cpu": True,
     }
-    automatic = name == "auto"
-    if automatic:
+    if name == "auto":
         name = next(name for name in present if present[name])
     if not present[name]:
         raise Mistake(f"--device {name}: {name.upper()} is not available here; use --device cpu")
     if name != "cuda":
         return torch.device(name)
-    if from_torchrun("LOCAL_WORLD_SIZE", 1) > (gpus := torch.cuda.device_count()):
+    if from_torchrun("LOCAL_WORLD_SIZE", 1) > (gpus := torch.cuda.device_count()) > 0:
         remedy = f"use --nproc-per-node {gpus}, or --device cpu"
         raise Mistake(f"there are more processes than GPUs: {remedy}")
     device = torch.device("cuda", from_torchrun("LOCAL_RANK", 0))
-    torch.cuda.set_device(device)
-    if not has_kernels(device):
-        problem = f"this build of torch cannot run on the {torch.cuda.get_device_name(device)}"
-        remedy = "choose a newer GPU (on Kaggle, the T4), or install a torch that supports it"
-        if not automatic:
-            raise Mistake(f"--device cuda: {problem}; {remedy}")
-        warn(f"{problem}, so we use the CPU; {remedy}")
-        return torch.device("cpu")
+    check_gpu(device)
     torch.backends.cudnn.benchmark = True
     return device
 
 
-def has_kernels(gpu: torch.device) -> bool:
-    """torch.cuda.is_available() is true even for a GPU that is too old, so try one operation."""
+def has_gpu() -> bool:
+    """Whether this machine offers a GPU for CUDA, even one that this torch cannot use."""
+    if torch.backends.cuda.is_built():  # it also counts the GPUs whose driver is too old
+        return torch.cuda.device_count() > 0
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return bool(shutil.which("nvidia-smi")) and not is_hidden
+
+
+def check_gpu(gpu: torch.device) -> None:
+    """Try one operation. If it fails we stop, since a run that is meant for a GPU takes days on a CPU."""
     try:
         torch.ones(1, device=gpu).add(1).item()
-    except RuntimeError as error:
+        torch.cuda.set_device(gpu)
+    except (RuntimeError, AssertionError) as error:  # the second, from a torch without CUDA
         if is_out_of_memory(error):
             raise
-        return False
-    return True
+        cause = str(error).splitlines()[0].split(". ")[0]
+        raise Mistake(
+            f"torch {torch.__version__} cannot use this machine's GPU {gpu.index} ({cause}). Install"
+            " a torch that suits the GPU and its driver (https://pytorch.org), or add --device cpu."
+            " On Kaggle, choose the T4"
+        ) from error
 
 
 def precision(asked: str, device: torch.device) -> str:
@@ -83,10 +91,12 @@ def precision(asked: str, device: torch.device) -> str:
     if asked != "auto":
         return asked
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
-        return "bf16"
-    return "fp32"
+        has_bf16, otherwise = torch.cuda.is_bf16_supported(including_emulation=False), "fp16"
+    else:
+        has_bf16, otherwise = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported(), "fp32"
+    if dist.is_initialized():  # the processes exchange embeddings, so all need the same precision
+        has_bf16 = bool(gather(torch.tensor([float(has_bf16)], device=device)).all())
+    return "bf16" if has_bf16 else otherwise
 
 
 def precision_for(model: nn.Module, args: Namespace) -> str:
@@ -117,6 +127,12 @@ def strided_inputs(model: Any, side: int) -> list[int]:
     for hook in hooks:
         hook.remove()
     return sides
+
+
+def evaluation_batch(device: torch.device, shape: Sequence[int]) -> int:
+    """How many samples to embed at once. A CPU wants them in its cache, and a GPU wants many."""
+    values = 2**21 if device.type == "cuda" else 2**18
+    return min(math.ceil(values / math.prod(shape)), 1024)
 
 
 def layout(device: torch.device) -> torch.memory_format:

@@ -152,7 +152,7 @@ def transfer_table(result: dict[str, Any]) -> str:
 
 def draw_views(path: Path, train: Tensor, views: Sequence[Callable[[Tensor], Tensor]]) -> None:
     """Eight samples, each followed by its views."""
-    x = floats(train[torch.randperm(len(train))[:8]])
+    x = floats(train[torch.randperm(len(train))[:8].to(train.device)].cpu())
     draw_rows(path, [x] + [view(x) for view in views for _ in range(2)])
 
 

@@ -46,8 +46,8 @@ def some(items: list[str] | list[int], most: int = 10) -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA has a class for this error. Those of the CPU and MPS are known by their text."""
-    has_text = "DefaultCPUAllocator" in str(error) or "MPS backend out of memory" in str(error)
+    """Only some of torch's errors of this kind have a class. The others are known by their text."""
+    has_text = "DefaultCPUAllocator" in str(error) or "out of memory" in str(error)
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or has_text
 
 
@@ -72,7 +72,8 @@ def launch(main: Callable[[], object]) -> None:
             sys.exit(f"error: {one_line(error)}")
         if is_out_of_memory(error):
             sys.exit(
-                "error: out of memory: use a lower --batch-size, a --limit or a smaller model."
+                "error: out of memory: if no other job fills the device, use a --limit, a smaller"
+                " model, or a lower --batch-size, and lower --lr in proportion to it."
                 " If only the evaluation failed, run the same command with --device cpu."
             )
         raise

@@ -149,7 +149,7 @@ class Run:
             self.take_folder()
             with atomic(self.out / "log.jsonl") as file:  # drops the epochs after the last save
                 file.writelines(json.dumps(entry).encode() + b"\n" for entry in self.log)
-            display.draw_views(self.out / "views.png", x.cpu(), self.views)
+            display.draw_views(self.out / "views.png", x, self.views)
         say(self.headline())
         if self.epoch:
             say(f"continuing {self.out} after epoch {self.epoch}")
@@ -218,7 +218,8 @@ class Run:
         if left > LONG_RUN and has_warmed_up:
             has_quicker = args.recipe == "paper" and self.convolves
             advice = "--recipe photos or --recipe fast" if has_quicker else "--limit"
-            self.warn_once("slow", f"this will take {duration(left)}; on a laptop, try {advice}")
+            advice = "" if self.device.type == "cuda" else f"; on a laptop, try {advice}"
+            self.warn_once("slow", f"this will take {duration(left)}{advice}")
         place = f"epoch {self.epoch + 1}/{args.epochs}  step {self.step}/{self.steps}"
         live(f"{place}  loss {mean:.3f}  {duration(left)} left")
         self.looked, self.step_looked = now, self.step

@@ -17,6 +17,8 @@ def on_one_cpu_thread():
     gc.freeze()  # so that collections pass over torch's own objects
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setattr(torch.cuda, "device_count", lambda: 0)
+        patch.setattr(torch.backends.cuda, "is_built", lambda: True)
         # Cached like the original: torch unwraps it when the first optimiser is made.
         patch.setattr(torch.backends.mps, "is_available", functools.cache(lambda: False))
         yield

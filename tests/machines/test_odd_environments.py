@@ -103,19 +103,6 @@ def test_an_empty_variable_of_torchruns_counts_as_not_set(monkeypatch):
     assert "test accuracy" in run("train_ssl", *on_images("train_ssl"), "--epochs", 0).stdout
 
 
-def test_a_gpu_without_kernels_gives_way_to_the_cpu(monkeypatch, capsys):
-    def fail(*args, **kwargs):
-        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
-
-    for name, value in dict(is_available=True, device_count=1, get_device_name="P100").items():
-        monkeypatch.setattr(torch.cuda, name, lambda *args, value=value: value)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    monkeypatch.setattr(torch, "ones", fail)
-    assert devices.choose("auto").type == "cpu" and "P100" in capsys.readouterr().err
-    with pytest.raises(errors.Mistake, match="T4"):
-        devices.choose("cuda")
-
-
 def test_a_lock_that_is_held_is_named_so_that_a_stale_one_can_be_deleted(monkeypatch, capsys):
     Path("out").mkdir()
     with FileLock("out/.lock"):

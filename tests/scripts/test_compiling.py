@@ -54,7 +54,7 @@ def test_in_mixed_precision_the_compiled_backward_pass_is_the_eager_one(monkeypa
     """torch.compile must not carry the network's autocast over to the loss's gradient."""
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    flags = [*on_images("train_ssl"), "--precision", "bf16", "--views", "gaussian"]
+    flags = [*on_images("train_ssl"), "--precision", "bf16", "--views", "binary"]
     flags += ["--arch", "mlp", "--depth", 1, "--width", 8]
     train("train_ssl", *flags, out="eager")
     train("train_ssl", *flags, "--compile", out="compiled")

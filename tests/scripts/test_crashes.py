@@ -139,10 +139,12 @@ def test_a_bad_checkpoint_gets_one_line_and_is_left_alone(spoil, words):
     "error",
     [
         torch.OutOfMemoryError("CUDA"),
+        RuntimeError("CUDA error: out of memory"),
         RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"),
         RuntimeError("DefaultCPUAllocator: can't allocate memory"),
     ],
 )
 def test_too_little_memory_on_any_device_gets_one_line(error, monkeypatch):
     monkeypatch.setattr("specl.spectral_loss", mock.Mock(side_effect=error))
-    assert "--batch-size" in refusal("train_ssl", *on_images("train_ssl"))
+    line = refusal("train_ssl", *on_images("train_ssl"))
+    assert "--batch-size" in line and "--lr" in line
