@@ -4,7 +4,6 @@ The training scripts call accuracies (B.3, B.6) or transfer (B.4) when they end.
 are in classifiers.py. splits.unseen leaves out any test sample whose label was trained on.
 """
 
-import math
 import statistics
 from argparse import Namespace
 from functools import partial

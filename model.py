@@ -5,7 +5,6 @@ This file imports no other file of the project, so it can be pasted.
 """
 
 import contextlib
-import copy
 import math
 import warnings
 import zipfile

@@ -1,17 +1,15 @@
 """checkpoint.pt: writing it, and reading that of any release without unpickling."""
 
 import io
-import os
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from plumbing import VERSION
 from plumbing.dataset import Dataset, checksum
-from plumbing.errors import Mistake, one_line, say, warn
+from plumbing.errors import Mistake, warn
 from plumbing.files import atomic
 from plumbing.splits import Seen
 

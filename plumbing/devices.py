@@ -1,6 +1,5 @@
 """The device, its precision, and the processes that torchrun starts."""
 
-import copy
 import ctypes
 import math
 import os
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from plumbing.errors import Mistake, from_torchrun, is_out_of_memory, warn
+from plumbing.errors import Mistake, from_torchrun, is_out_of_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # How long processes wait for one another. It is long, since one of them may be decoding or

@@ -6,7 +6,7 @@ import platform
 import time
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,6 @@ import torch
 import torchvision
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from plumbing import (
     VERSION,
@@ -29,7 +28,7 @@ from plumbing import (
     splits,
     weights,
 )
-from plumbing.dataset import Dataset, Split, checksum, floats, random_part
+from plumbing.dataset import Dataset, Split, checksum, random_part
 from plumbing.display import duration, live
 from plumbing.errors import Mistake, is_main, one_line, say, warn
 from plumbing.files import atomic

@@ -25,7 +25,7 @@ from helpers import (
 )
 
 from model import Centre
-from plumbing import devices, display, errors, files
+from plumbing import devices, display, files
 
 
 @pytest.mark.parametrize(
