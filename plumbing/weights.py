@@ -75,16 +75,12 @@ def initialise(model: Any, init: str, arch: str, classes: list[str]) -> dict[str
     saved = read(path)
     if "args" not in saved:
         prefix, left_out = load_pretrained(model.backbone, saved["model"], arch)
-        under = f" under {prefix}" if prefix else ""
-        say(
-            one_line(
-                f"starting from the backbone{under} in {path}; {left_out:,} other tensors are left out"
-            )
-        )
+        where = f"{path} (under {prefix})" if prefix else path
+        say(one_line(f"fine-tuning the backbone in {where}; left out {left_out:,} other tensors"))
         return saved
 
-    was = saved["args"]
-    if was["arch"] != arch or not load_if_they_fit(model.backbone, saved["model"], "backbone."):
+    was, weights = saved["args"], saved["model"]
+    if was["arch"] != arch or not load_if_they_fit(model.backbone, under("backbone.", weights)):
         flags = " ".join(f"--{key} {was[key]}" for key in ("arch", "width", "depth"))
         raise Mistake(
             f"the weights of --init do not fit this network: that run had {flags}, and samples of"
@@ -94,16 +90,13 @@ def initialise(model: Any, init: str, arch: str, classes: list[str]) -> dict[str
         remedy = "use the model.py that it was trained with"
         raise Mistake(f"an edit has changed what the backbone of --init {path} computes; {remedy}")
     same_classes = not model.classifies or saved["classes"] == classes
-    with_head = same_classes and load_if_they_fit(model.head, saved["model"], "head.")
+    with_head = same_classes and load_if_they_fit(model.head, under("head.", weights))
     say(one_line(f"starting from the {'backbone and head' if with_head else 'backbone'} of {path}"))
     return saved
 
 
-def load_if_they_fit(part: nn.Module, weights: dict[str, Tensor], prefix: str) -> bool:
-    """Load the weights whose names begin with prefix, if they are exactly what this part needs."""
-    found = {
-        name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)
-    }
+def load_if_they_fit(part: nn.Module, found: dict[str, Tensor]) -> bool:
+    """Load these weights, if they are exactly what this part needs."""
     fits = shapes(found) == shapes(part.state_dict())
     if fits:
         part.load_state_dict(found)
@@ -121,20 +114,31 @@ def load_pretrained(backbone: nn.Module, weights: dict[str, Tensor], arch: str) 
     weights = {name: value for name, value in weights.items() if COUNTER not in name}
     first, layers = next(iter(state)), {name.split(".")[0] for name in state}
 
-    ours, theirs = shapes(state), shapes(weights)
+    candidates = {}  # a prefix, and the weights under it
     for prefix in [name.removesuffix(first) for name in weights if name.endswith(first)]:
-        inside = {n.removeprefix(prefix): weights[n] for n in weights if n.startswith(prefix)}
+        inside = under(prefix, weights)
         # Take whole layers. Otherwise a ResNet-101, which has every key of a ResNet-50, would fit.
-        found = {name: inside[name] for name in inside if name.split(".")[0] in layers}
-        if shapes(found) == ours:
-            network.load_state_dict(found, strict=False)
-            return prefix, len(weights) - len(found)
-        theirs = shapes(found)
-    needed, has = (
-        next((f"{name} {a[name]}" for name in a if a[name] != b.get(name)), "nothing more")
-        for a, b in [(ours, theirs), (theirs, ours)]
+        candidates[prefix] = {name: inside[name] for name in inside if name.split(".")[0] in layers}
+    prefix = max(candidates, key=lambda prefix: len(candidates[prefix]), default="")
+    found = candidates.get(prefix, weights)
+    if shapes(found) != shapes(state):
+        raise Mistake(
+            f"the weights of --init do not fit --arch {arch}: it needs {first_extra(state, found)},"
+            f" and the file has {first_extra(found, state)}. Give a ResNet-50 that has"
+            " torchvision's names, with --arch resnet50"
+        )
+    network.load_state_dict(found, strict=False)
+    return prefix, len(weights) - len(found)
+
+
+def under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
+
+
+def first_extra(weights: dict[str, Tensor], others: dict[str, Tensor]) -> str:
+    """The first name and shape that weights has, and others lacks."""
+    known = shapes(others)
+    extra = (
+        f"{name} {shape}" for name, shape in shapes(weights).items() if known.get(name) != shape
     )
-    raise Mistake(
-        f"the weights of --init do not fit --arch {arch}: it needs {needed}, and the file has {has}."
-        " Give a ResNet-50 that has torchvision's names, with --arch resnet50"
-    )
+    return next(extra, "no other key")
