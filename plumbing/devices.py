@@ -70,7 +70,7 @@ def has_gpu() -> bool:
 
 
 def check_gpu(gpu: torch.device) -> None:
-    """Try one operation. If it fails we stop, since a run that is meant for a GPU takes days on a CPU."""
+    """Try one operation, and stop if it fails. A run that is meant for a GPU takes days on a CPU."""
     try:
         torch.ones(1, device=gpu).add(1).item()
         torch.cuda.set_device(gpu)
@@ -79,9 +79,9 @@ def check_gpu(gpu: torch.device) -> None:
             raise
         cause = str(error).splitlines()[0].split(". ")[0]
         raise Mistake(
-            f"torch {torch.__version__} cannot use this machine's GPU {gpu.index} ({cause}). Install"
-            " a torch that suits the GPU and its driver (https://pytorch.org), or add --device cpu."
-            " On Kaggle, choose the T4"
+            f"torch {torch.__version__} cannot use this machine's GPU {gpu.index} ({cause})."
+            " Install a torch that suits the GPU and its driver (https://pytorch.org), or add"
+            " --device cpu. On Kaggle, choose the T4"
         ) from error
 
 

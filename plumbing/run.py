@@ -84,7 +84,7 @@ class Run:
         elif args.init:
             self.take_over(weights.initialise(self.model, args.init, args.arch, dataset.classes))
         if train.y is not None and args.epochs > 0:
-            self.seen = self.seen._replace(hashes=splits.record(train, self.seen.hashes))
+            self.seen = self.seen._replace(hashes=splits.record(dataset.train, self.seen.hashes))
 
     @property
     def epoch(self) -> int:

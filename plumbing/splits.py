@@ -157,7 +157,7 @@ def hashes(x: np.ndarray) -> np.ndarray:
 
 def record(split: Split, earlier: Tensor | None) -> Tensor:
     """The earlier hashes, plus these samples'. Images are hashed before and after resizing."""
-    known = [hashes(split.x.cpu().numpy()), split.originals, earlier]
+    known = [hashes(split.x.numpy()), split.originals, earlier]
     return torch.cat([torch.as_tensor(part) for part in known if part is not None]).unique()
 
 
