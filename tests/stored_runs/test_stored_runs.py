@@ -60,28 +60,29 @@ def test_a_fast_run_of_0_2_0_gives_the_same_features_and_is_continued():
 
 
 @pytest.mark.parametrize("name", ["interrupted", "finished"])
-def test_a_run_of_0_3_0_gives_the_same_features(name):
-    shutil.copytree(STORED / "0.3.0" / name, "out")
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_a_run_of_a_release_gives_the_same_features(release, name):
+    shutil.copytree(STORED / release / name, "out")
     assert run("probe", "--checkpoint", "out", "--export", "f.npz").stderr == ""
     x = data.demo("demo", 8, 64).test.x[:16] / 255
     for features in np.load("f.npz")["x_test"][:16], model.load("out")(x):
         np.testing.assert_allclose(features, np.load("out/features.npy"), atol=1e-5)
 
 
-def test_an_interrupted_run_of_0_3_0_is_continued():
-    shutil.copytree(STORED / "0.3.0/interrupted", "out")
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_an_interrupted_run_of_a_release_is_continued(release):
+    shutil.copytree(STORED / release / "interrupted", "out")
     (first,) = log()
     flags = [*FLAGS.split(), "--precision", "fp32", "--optimizer", "muon", "--out", "out"]
     assert "continuing" in run("train_noisy", *flags).stdout
     assert log()[0] == first and len(log()) == 2
 
 
-def test_a_finished_run_of_0_3_0_prints_its_result_and_is_left_as_it_is():
-    shutil.copytree(STORED / "0.3.0/finished", "out")
-    before, result = (
-        snapshot("out"),
-        json.loads((STORED / "0.3.0/finished/result.json").read_text()),
-    )
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_a_finished_run_of_a_release_prints_its_result_and_is_left_as_it_is(release):
+    shutil.copytree(STORED / release / "finished", "out")
+    before = snapshot("out")
+    result = json.loads((STORED / release / "finished/result.json").read_text())
     done = run("train_sup", *FLAGS.split(), "--precision", "fp32", "--out", "out")
     assert "already finished" in done.stdout and f"linear {result['linear']:.2f}%" in done.stdout
     assert snapshot("out") == before
