@@ -70,7 +70,7 @@ def has_gpu() -> bool:
 
 
 def check_gpu(gpu: torch.device) -> None:
-    """Try one operation, and stop if it fails. A run that is meant for a GPU takes days on a CPU."""
+    """Try one operation, and stop if it fails. A run meant for a GPU takes days on a CPU."""
     try:
         torch.ones(1, device=gpu).add(1).item()
         torch.cuda.set_device(gpu)
