@@ -67,8 +67,9 @@ def checked(content: Any, path: Path, remedy: str) -> dict[str, Any]:
 def upgraded(run: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint or a result.json of any release, with the keys that later releases added."""
     args = LATER_FLAGS | run["args"]
-    later = LATER_KEYS | {"code": {"specl": "0.1.0"}}
-    if "log" in run and "seen" not in run:  # a checkpoint from before 0.4.0
+    is_checkpoint = "log" in run
+    later = {"code": {"specl": "0.1.0"}} | (LATER_KEYS if is_checkpoint else {})
+    if is_checkpoint and "seen" not in run:  # from before 0.4.0
         later |= {"white": 65535, "chose_white": False}
         if run["log"] and (args["script"] in ("train_sup", "train_noisy") or args["loss"] == "ce"):
             later["unrecorded"] = run["checksum"]  # of the data whose labels it was trained on

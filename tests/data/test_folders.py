@@ -141,7 +141,7 @@ def test_a_run_of_the_first_release_may_have_misread_its_data():
     saved = torch.load("out/checkpoint.pt")
     del saved["code"], saved["seen"]  # which 0.1.0 did not store
     torch.save(saved, "out/checkpoint.pt")
-    assert "0.1.0 misread it" in run("train_ssl", *flags, "--out", "out").stderr
+    assert "specl 0.1.0 read" in run("train_ssl", *flags, "--out", "out").stderr
     assert "test accuracy" in run("probe", "--checkpoint", "out").stdout
 
 
