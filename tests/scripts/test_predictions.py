@@ -117,7 +117,7 @@ def test_a_mistake_gets_one_line_and_replaces_nothing():
 
 @pytest.mark.parametrize("flags", [[], ["--head", "linear"], ["--loss", "ce", "--source", "a"]])
 def test_a_target_without_labels_is_labelled_as_a_run_that_has_them_scores_it(flags):
-    flags = [*on_images("train_uda"), *flags]
+    flags = [*on_images("train_uda"), "--no-flip", *flags]  # one source alone would get mirrored
     scored = train("train_uda", *flags, out="scored")["pairs"]["a->b"]
     save_images("b.npz", 32, seed=1, y_train=None, y_test=None)
     assert train("train_uda", *flags)["pairs"] == {}
