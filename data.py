@@ -82,7 +82,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     ),
     # Not in the paper: what changes if --init gives another program's weights. They are good
     # already, and a high rate or Muon would spoil them (docs/your-data.md).
-    "pretrained": dict(optimizer="sgd", lr=0.01, view_scale=1.0, batch_size=64, epochs=2),
+    "pretrained": dict(optimizer="sgd", lr=0.001, view_scale=1.0, batch_size=64, epochs=2),
 }
 # Not in the paper: train_uda.py's demo. With the settings of "demo", it is too short to adapt.
 RECIPES["demo's domains"] = RECIPES["fast"] | dict(width=128, epochs=20, tau=0.1)
