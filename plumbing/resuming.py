@@ -1,6 +1,7 @@
 """What to do with the files that are in --out already: continue, delete or refuse."""
 
 import ast
+import functools
 import json
 import shlex
 from argparse import Namespace
@@ -160,12 +161,13 @@ def clear(out: Path) -> None:
 def code(script: Path) -> dict[str, str]:
     """specl's version, and a digest of the script and of each top-level file that it uses."""
     files = [script, *(Path(__file__).parents[1] / name for name in TRAINING + EVALUATION)]
-    digests = {
-        file.name: flags.digest(repr(code_only(ast.parse(file.read_bytes()))))
-        for file in files
-        if file.is_file()
-    }
+    digests = {file.name: digest(file.read_bytes()) for file in files if file.is_file()}
     return {"specl": VERSION} | digests
+
+
+@functools.cache
+def digest(source: bytes) -> str:
+    return flags.digest(repr(code_only(ast.parse(source))))
 
 
 def code_only(node: Any) -> Any:

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parent.parent
 SCRIPTS = ["train_ssl", "train_sup", "train_noisy", "train_uda"]
 QUICK = ["--arch", "small", "--image-size", 16, "--batch-size", 16, "--epochs", 2]
 QUICK += ["--precision", "fp32"]  # the same on machines with bf16 and without
+TINY = ["--image-size", 8, "--limit", 32]  # after QUICK, for a run that need not learn
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -153,11 +154,12 @@ def save_folder(folder, counts, suffix=".png"):
 
 
 def on_images(script):
-    """Flags for a quick run of any script."""
+    """Flags for a quick run of any script. They name the views, which saves testing those."""
+    flags = ["--flip", "--recolour", *QUICK]
     if script == "train_uda":
-        return ["--domains", save_images("a.npz", 32), save_images("b.npz", 32, seed=1), *QUICK]
+        return ["--domains", save_images("a.npz", 32), save_images("b.npz", 32, seed=1), *flags]
     noise = ["--noise", 0.4] if script == "train_noisy" else []
-    return ["--dataset", save_images("a.npz"), *noise, *QUICK]
+    return ["--dataset", save_images("a.npz"), *noise, *flags]
 
 
 class Trap:

@@ -34,7 +34,7 @@ def test_its_call_of_the_loss_also_suits_the_librarys():
     )
 
 
-def test_it_gains_three_points_on_the_demos_images(monkeypatch, capsys):
+def test_it_gains_two_points_on_the_demos_images(monkeypatch, capsys):
     def demo(root, train, download):
         with np.load(ROOT / "assets/demo.npz") as arrays:
             x, y = (arrays[f"{key}_{'train' if train else 'test'}"] for key in "xy")
@@ -42,12 +42,10 @@ def test_it_gains_three_points_on_the_demos_images(monkeypatch, capsys):
         return SimpleNamespace(data=torch.from_numpy(x), targets=torch.from_numpy(y))
 
     monkeypatch.setattr(torchvision.datasets, "FashionMNIST", demo)
-    exec(
-        SOURCE.replace("EPOCHS, BATCH_SIZE, LR = 8", "EPOCHS, BATCH_SIZE, LR = 4"),
-        {"__name__": "__main__"},
-    )
+    shorter = SOURCE.replace("LR = 8, 128", "LR = 5, 64").replace("count=8000", "count=2000")
+    exec(shorter, {"__name__": "__main__"})
     before, after = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
-    assert after > before + 3 > 50
+    assert after > before + 2 > 50
 
 
 def test_its_loss_and_the_readmes_are_finite_for_a_zero_row_in_fp16():

@@ -13,6 +13,7 @@ from helpers import (
     QUICK,
     ROOT,
     SCRIPTS,
+    TINY,
     finish,
     log,
     on_images,
@@ -20,20 +21,26 @@ from helpers import (
     run,
     same_weights,
     save_folder,
+    save_images,
     start,
     train,
     weights,
 )
 from two_processes import train_alike
 
+from model import Encoder
 from plumbing.dataset import Split, batches
 
 
 def test_two_processes_give_one_processs_weights_and_every_script_resumes_under_them():
-    images, domains = (" ".join(map(str, on_images(s))) for s in ("train_ssl", "train_uda"))
+    images, domains = (
+        " ".join(map(str, [*on_images(script), *TINY])) for script in ("train_ssl", "train_uda")
+    )
+    torch.save(Encoder("small").backbone.state_dict(), "pretrained.pth")
     commands = [
         *(f"train_ssl {images} --views {v}" for v in ("gaussian", "dacl", "dacl+", "simsiam+dacl")),
         f"train_sup {images}",
+        f"train_sup {images} --init pretrained.pth",
         f"train_ssl {images} --recipe fast --arch pooled --width 16",
         f"train_noisy {images}",
         f"train_noisy {images} --loss ce",
@@ -70,7 +77,8 @@ def test_the_docs_command_for_several_machines_joins_two_agents():
         address = f"127.0.0.1:{free.getsockname()[1]}"
     options = options.replace("first-machine:29400", address).replace("gpu", "1").split()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
-    script = [ROOT / "train_ssl.py", *map(str, on_images("train_ssl")), "--out", "out"]
+    flags = ["--dataset", save_images("a.npz"), *map(str, QUICK)]
+    script = [ROOT / "train_ssl.py", *flags, "--out", "out"]
     command = [*launcher, *options, *script]
     agents = [subprocess.Popen(command, env=ENV, stdout=subprocess.PIPE, text=True) for _ in "ab"]
     said = "".join(finish(agent).stdout for agent in agents)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import SCRIPTS, finish, on_images, start
+from helpers import SCRIPTS, TINY, finish, on_images, start
 from torch.utils import backend_registration
 
 
@@ -12,7 +12,7 @@ from torch.utils import backend_registration
 )
 def test_no_tensor_is_misplaced_none_is_float64_and_no_step_copies_or_waits():
     np.savez("t.npz", x_train=np.random.default_rng(0).random((40, 5)), y_train=np.arange(40) % 2)
-    on = {s: " ".join(map(str, [s, *on_images(s), "--image-size", 8])) for s in SCRIPTS}
+    on = {s: " ".join(map(str, [s, *on_images(s), *TINY, "--limit", 16])) for s in SCRIPTS}
     training = [
         *(f"{on[script]} --out {script}" for script in SCRIPTS),
         *(f"{on[script]} --recipe fast --arch pooled --width 8" for script in SCRIPTS),

@@ -19,7 +19,7 @@ from plumbing import dataset, devices, errors  # noqa: E402
 
 def network_without_batchnorm(*args, **kwargs):
     """On a CPU each process has its own BatchNorm statistics, which would change the gradient."""
-    network = Encoder("mlp", [3, 16, 16], width=7, depth=1)
+    network = Encoder("mlp", [3, 8, 8], width=7, depth=1)
     network.backbone[2] = torch.nn.Identity()
     network.head = torch.nn.Sequential(torch.nn.Linear(7, 3))
     return network

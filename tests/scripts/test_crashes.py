@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import (
+    TINY,
     Trap,
     finish,
     interrupted_after,
@@ -29,7 +30,7 @@ from helpers import (
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
 def test_a_live_run_keeps_its_folder_and_a_killed_one_continues_bit_for_bit(name):
     stop = getattr(signal, name)
-    flags = [*on_images("train_ssl"), "--epochs", 12]
+    flags = [*on_images("train_ssl"), *TINY, "--epochs", 12]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     process = start("train_ssl", *flags, "--out", "out")
     wait_for("out/checkpoint.pt", process)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from helpers import (
     QUICK,
     SCRIPTS,
+    TINY,
     interrupted_after,
     log,
     on_images,
@@ -207,7 +208,7 @@ def test_a_short_run_on_a_table_gets_them_only_for_its_own_classifier(loss, batc
 
 @pytest.mark.parametrize("script", SCRIPTS[:3])
 def test_eval_every_logs_the_test_knn_and_changes_no_weight_and_no_name(script):
-    flags = [*on_images(script), "--epochs", 4]
+    flags = [*on_images(script), *TINY, "--epochs", 4]
     plain = train(script, *flags, out="plain")
     with interrupted_after(1):
         assert "test kNN" in run(script, *flags, "--eval-every", 1).stdout

@@ -60,7 +60,7 @@ def test_a_smaller_crop_is_the_box_resized():
     [*((script, "fp32") for script in SCRIPTS), ("train_ssl", "bf16"), ("train_ssl", "fp16")],
 )
 def test_it_learns_and_resumes_bit_for_bit(script, precision):
-    flags = [*on_images(script), *FAST, "--epochs", 6, "--precision", precision]
+    flags = [*on_images(script), *FAST, "--epochs", 2, "--precision", precision]
     whole = train(script, *flags, out="whole")
     with interrupted_after(1):
         run(script, *flags, "--out", "out")
@@ -72,7 +72,8 @@ def test_each_ingredient_changes_the_weights_of_the_papers_recipe():
     changes = ["", "--optimizer muon", "--view-scale 0.5", "--no-blur", "--views binary"]
     changes += ["--arch pooled", "--views simsiam+dacl --view-scale 0.5"]
     for i, change in enumerate(changes):
-        train("train_ssl", *on_images("train_ssl"), "--epochs", 1, *change.split(), out=f"{i}")
+        flags = [*on_images("train_ssl"), "--limit", 16, "--epochs", 1]
+        train("train_ssl", *flags, *change.split(), out=f"{i}")
     learnt = {weights(f"{i}")["backbone.1.weight"].sum().item() for i in range(len(changes))}
     assert len(learnt) == len(changes)
 

@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import QUICK, ROOT, interrupted_after, on_images, run, save_folder, textures, train
+from helpers import (
+    QUICK,
+    ROOT,
+    interrupted_after,
+    on_images,
+    run,
+    save_folder,
+    save_images,
+    textures,
+    train,
+)
 from PIL import Image
 
 import model
@@ -118,7 +128,8 @@ def test_the_docs_loop_trains_a_backbone_of_ones_own(capsys):
 
 
 def test_a_resnet_50_goes_back_into_torchvision_and_a_backbone_can_be_exported():
-    train("train_ssl", *on_images("train_ssl"), "--arch", "resnet50", "--epochs", 0, "--limit", 16)
+    images = ["--dataset", save_images("a.npz", 16, y_train=None, y_test=None), *QUICK]
+    train("train_ssl", *images, "--arch", "resnet50", "--epochs", 0)
     encoder, x = model.load("out"), torch.rand(2, 3, 16, 16)
     theirs = torchvision.models.resnet50().eval()
     missing, unexpected = theirs.load_state_dict(encoder.backbone[1].state_dict(), strict=False)

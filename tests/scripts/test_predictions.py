@@ -87,9 +87,9 @@ def test_new_rows_get_the_runs_scaling_and_so_does_a_run_that_starts_from_it():
     x = 1000 * (np.random.default_rng(0).normal(size=(300, 6)) + 8 * np.eye(3, 6)[y])
     np.savez("t.npz", x_train=x, y_train=y)
     np.savez("new.npz", x_train=x[y == 2])
-    train("train_sup", "--dataset", "t.npz", "--recipe", "fast")
+    train("train_sup", "--dataset", "t.npz", "--width", 16)
     assert right(predict("new.npz")[0], [2] * 100) == 100
-    train("train_ssl", "--dataset", "new.npz", "--recipe", "fast", "--init", "out", out="more")
+    train("train_ssl", "--dataset", "new.npz", "--epochs", 1, "--init", "out", out="more")
     assert torch.equal(*(torch.load(f"{out}/checkpoint.pt")["ranges"] for out in ("out", "more")))
 
 
@@ -117,7 +117,7 @@ def test_a_mistake_gets_one_line_and_replaces_nothing():
 
 @pytest.mark.parametrize("flags", [[], ["--head", "linear"], ["--loss", "ce", "--source", "a"]])
 def test_a_target_without_labels_is_labelled_as_a_run_that_has_them_scores_it(flags):
-    flags = [*on_images("train_uda"), "--no-flip", *flags]  # one source alone would get mirrored
+    flags = [*on_images("train_uda"), *flags]
     scored = train("train_uda", *flags, out="scored")["pairs"]["a->b"]
     save_images("b.npz", 32, seed=1, y_train=None, y_test=None)
     assert train("train_uda", *flags)["pairs"] == {}
@@ -171,7 +171,7 @@ def test_a_training_sample_is_labelled_by_a_probe_that_has_not_seen_its_label():
     x = np.random.default_rng(0).normal(size=(120, 40)) + 6 * np.eye(3, 40)[y]
     given = np.r_[(y[:12] + 1) % 3, y[12:]]
     np.savez("t.npz", x_train=x, y_train=given, x_test=x[-3:] + 1e-3, y_test=y[-3:])
-    train("train_ssl", "--dataset", "t.npz", "--recipe", "fast", "--epochs", 0)
+    train("train_ssl", "--dataset", "t.npz", "--width", 128, "--epochs", 0)
     assert right(predict("t.npz")[0][:12], y[:12]) > 50
     train("train_ssl", "--dataset", "t.npz", "--width", 8, "--epochs", 0, out="narrow")
     done = run("probe", "--checkpoint", "narrow", "--predict", "t.npz", "--out", "narrow.csv")
@@ -189,7 +189,7 @@ def test_copies_do_not_vouch_for_a_wrong_label_and_a_class_of_one_keeps_its_labe
     given, found = np.r_[(y[:12] + 1) % 3, y[12:-1], 3], []
     for name, rows in ("once", np.arange(120)), ("twice", np.r_[:120, :12]):
         np.savez(name, x_train=x[rows], y_train=given[rows], x_test=x[:3] + 0.1, y_test=y[:3])
-        train("train_ssl", "--dataset", f"{name}.npz", "--recipe", "fast", "--epochs", 0, out=name)
+        train("train_ssl", "--dataset", f"{name}.npz", "--width", 128, "--epochs", 0, out=name)
         predicted = predict(f"{name}.npz", run_folder=name)[0]
         assert predicted[119]["label"] == "3"
         found.append(right(predicted[:12], y[:12]))

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torchvision
 from helpers import (
+    QUICK,
     SCRIPTS,
     Trap,
     interrupted_after,
@@ -52,10 +53,10 @@ def test_torchvisions_resnet_50_is_taken_in_either_file_format(archive):
         k: v for k, v in torchvision.models.resnet50().state_dict().items() if "tracked" not in k
     }
     torch.save(theirs, "r.pth", _use_new_zipfile_serialization=archive)
-    flags = [*on_images("train_sup"), "--init", "r.pth", "--epochs", 0, "--limit", 16]
-    assert "--arch resnet50" in refusal("train_sup", *flags)
+    flags = fine_tuning("--init", "r.pth", "--epochs", 0, "--limit", 16)
+    assert "--arch resnet50" in refusal("train_sup", *flags, "--arch", "small")
     if archive:
-        train("train_sup", *flags, "--arch", "resnet50")
+        train("train_sup", *flags)
         ours = weights()
         assert all(torch.equal(ours[f"backbone.1.{k}"], theirs[k]) for k in theirs if "fc" not in k)
 
@@ -92,7 +93,9 @@ def pretrained(monkeypatch):
 
 
 def fine_tuning(*more):
-    return [*on_images("train_sup"), "--arch", "resnet50", "--limit", 32, "--init", "w.pth", *more]
+    """The data has no test labels, which saves fitting a probe on 2,048 features."""
+    images = ["--dataset", save_images("a.npz", 32, y_test=None), "--flip", "--recolour"]
+    return [*images, *QUICK, "--arch", "resnet50", "--init", "w.pth", *more]
 
 
 def has_statistics_of(theirs, out):
@@ -109,9 +112,7 @@ def test_fine_tuning_keeps_the_statistics_also_when_it_is_continued_or_goes_on(p
     train("train_sup", *fine_tuning("--recipe", "fast"))
     assert same_weights("whole", "out") and has_statistics_of(pretrained, "out")
     assert not torch.equal(weights()["backbone.1.conv1.weight"], pretrained["conv1.weight"])
-    more = train(
-        "train_ssl", *on_images("train_ssl")[:2], "--limit", 16, "--init", "out", out="more"
-    )
+    more = train("train_ssl", "--dataset", "a.npz", "--limit", 16, "--init", "out", out="more")
     assert has_statistics_of(pretrained, "more") and more["args"]["lr"] == result["args"]["lr"]
 
 

@@ -16,6 +16,7 @@ from helpers import (
     QUICK,
     ROOT,
     SCRIPTS,
+    TINY,
     interrupted_after,
     log,
     on_images,
@@ -62,7 +63,7 @@ def test_each_script_runs_offline_on_the_demo_and_writes_its_files(script):
     ],
 )
 def test_an_interrupted_run_continues_bit_for_bit(script, flags):
-    flags = [*on_images(script), *flags, "--epochs", 3]
+    flags = [*on_images(script), *TINY, *flags, "--epochs", 3]
     whole = train(script, *flags, out="whole")
     with interrupted_after(2):  # the checkpoint is of epoch 1, and the log has gone further
         stopped = run(script, *flags, "--out", "out")
@@ -88,7 +89,7 @@ def test_each_flag_of_the_method_changes_the_weights(script):
     }  # fmt: skip
     common = ["", "--tau 0", "--mu 1", "--loss infonce", "--loss infonce --tau 0"]
     changes = [*common, "--loss infonce --temperature 1", *own.get(script, [])]
-    flags, learnt = [*on_images(script), "--epochs", 1], set()
+    flags, learnt = [*on_images(script), *TINY, "--epochs", 1], set()
     for i, change in enumerate(changes):
         train(script, *flags, *change.split(), out=f"out{i}")
         learnt.add(weights(f"out{i}")["backbone.1.weight"].numpy().tobytes())
@@ -155,7 +156,7 @@ def test_self_supervised_training_is_blind_to_labels():
 
 @pytest.mark.parametrize("flags", [[], ["--head", "linear"], ["--loss", "ce", "--source", "a"]])
 def test_a_targets_training_labels_reach_no_figure_into_it(flags):
-    flags = [*on_images("train_uda"), "--epochs", 6, *flags]
+    flags = [*on_images("train_uda")[:3], *QUICK, "--epochs", 6, *flags]  # the views are left open
     clean = train("train_uda", *flags, out="clean")["pairs"]
     save_images("b.npz", 32, seed=1, y_train=(textures(32)[1] + 1) % 4)
     moved = train("train_uda", *flags, out="moved")["pairs"]
