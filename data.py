@@ -85,7 +85,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "pretrained": dict(optimizer="sgd", lr=0.001, view_scale=1.0, batch_size=64, epochs=2),
 }
 # Not in the paper: train_uda.py's demo. With the settings of "demo", it is too short to adapt.
-RECIPES["demo's domains"] = RECIPES["fast"] | dict(width=128, epochs=20, tau=0.1)
+RECIPES["demo's domains"] = RECIPES["fast"] | dict(recipe="fast", width=128, epochs=20, tau=0.1)
 RECIPE_CHOICES = {  # the values of --recipe, as --help explains them
     "paper": "is B.2, plus a warm-up and gradient clipping.",
     "fast": "is ours, for quick experiments on a laptop.",

@@ -24,7 +24,13 @@ def test_the_mismatch_is_the_least_share_of_errors_that_the_class_shares_allow()
 def test_without_flags_the_demo_has_the_settings_of_the_stored_runs_that_adapt(loss, epochs):
     spelt_out = f"{loss} --recipe fast --width 128 --epochs {epochs} --tau 0.1"
     plain, stored = (train_uda.parse_args(words.split()) for words in (loss, spelt_out))
-    assert settings(plain) == settings(stored) | {"recipe": "paper"}
+    assert settings(plain) == settings(stored)
+
+
+def test_the_papers_recipe_on_the_demo_has_its_optimiser_and_a_folder_of_its_own():
+    plain, paper = (train_uda.parse_args(words) for words in ([], ["--recipe", "paper"]))
+    assert (paper.recipe, paper.optimizer, paper.tau) == ("paper", "sgd", 0.5)
+    assert paper.out != plain.out
 
 
 def test_a_source_is_scored_on_its_own_test_split_and_a_good_run_gets_no_warning():
