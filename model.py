@@ -73,16 +73,12 @@ class Encoder(nn.Module):
             self.backbone, head = mlp(math.prod(shape), width, depth), [width, width, width, 128]
         else:
             raise ValueError(f"arch must be one of {', '.join(ARCHS)}, not {arch!r}")
+        self.classifies = bool(classes)  # whether the head gives class scores, and not embeddings
         self.head: nn.Module
         self.head = nn.Linear(head[0], classes) if classes else projection(head, output_bn)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.backbone(x))
-
-    @property
-    def classifies(self) -> bool:
-        """Whether the head gives class scores, and not embeddings."""
-        return isinstance(self.head, nn.Linear)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

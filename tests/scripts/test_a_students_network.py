@@ -75,3 +75,8 @@ def test_a_key_of_a_recipe_needs_no_flag(monkeypatch):
     monkeypatch.setitem(data.RECIPES["demo"], "momentum", 0.5)
     args = train_ssl.parse_args([])
     assert (args.momentum, args.out) == (0.5, "runs/ssl-demo")
+
+
+def test_a_linear_projection_is_not_taken_for_a_classifier(monkeypatch):
+    monkeypatch.setattr(model, "projection", lambda widths, bn: torch.nn.Linear(widths[0], 128))
+    assert train("train_ssl", *on_images("train_ssl"), "--epochs", 0)["linear"] > 90
