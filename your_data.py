@@ -155,7 +155,7 @@ def balanced_rows(y: Tensor) -> Tensor:
 
 def probabilities(scores: Tensor, kind: str) -> Tensor:
     if kind == "ridge":  # Eq. 3.4's scores estimate the probability minus 1 / r
-        return (scores + 1 / scores.shape[1]).clamp(0, 1)
+        return scores + 1 / scores.shape[1]  # an estimate, which can exceed 1
     return scores.softmax(dim=1)
 
 
@@ -194,7 +194,7 @@ def predict(
         )
 
     names = [dataset.classes[label] for label in labels.tolist()]
-    columns = probe_io.write_predictions(args.out, new, names, confidence, given)
+    columns = probe_io.write_predictions(args.out, new, names, confidence.clamp(0, 1), given)
     if any(given) and not dataset.leak:
         probe_io.report_agreement(new, names, given, dataset, seen)
     return columns

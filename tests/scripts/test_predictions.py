@@ -260,3 +260,11 @@ def test_a_file_that_appears_while_probe_works_is_kept(flags, monkeypatch):
     )
     assert run("probe", "--checkpoint", "out", *flags.split()).returncode == 1
     assert file.read_text() == "mine" and not list(Path().glob(".*.partial"))
+
+
+def test_the_largest_score_gives_the_label_also_where_two_estimates_exceed_one(monkeypatch):
+    train("train_uda", *on_images("train_uda"), "--epochs", 0)
+    scores = torch.tensor([0.8, 0.9, -0.7, -1])
+    monkeypatch.setattr(classifiers, "fit_ridge", lambda *_: lambda f: scores.repeat(len(f), 1))
+    rows, _ = predict("b.npz", "--source", "a")
+    assert {(row["label"], float(row["confidence"])) for row in rows} == {("1", 1)}
