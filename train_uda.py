@@ -85,12 +85,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.loss == "ce" and not args.source:
         raise Mistake(f"--loss ce needs a --source: {', '.join(domain_names(args.domains))}")
     recipe = {"tau": 0.5} | data.recipe(*args.domains, choice=args.recipe)
-    is_demo = set(args.domains) == set(data.DOMAINS["demo"])
-    if is_demo and args.recipe is None:
-        # The baseline sees only one domain, so it needs more epochs for as many steps.
-        recipe = demo | ({"epochs": 42} if args.loss == "ce" else {})
-    elif is_demo and args.recipe == "paper":
-        recipe["recipe"] = "fast"  # that is the default, so "paper" goes into the folder's name
+    if set(args.domains) == set(data.DOMAINS["demo"]) and not args.init:
+        if args.recipe is None:
+            # The baseline sees only one domain, so it needs more epochs for as many steps.
+            recipe = demo | ({"epochs": 42} if args.loss == "ce" else {})
+        elif args.recipe == "paper":  # a flag names the run's folder if it differs from its default
+            recipe["recipe"] = demo["recipe"]
     args = flags.resolve("train_uda", parser, args, recipe)
     your_data.inherit(args)  # not in the paper: what the run takes from --init or --out
     return flags.checked(args)

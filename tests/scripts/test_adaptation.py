@@ -77,3 +77,9 @@ def test_a_source_only_classifier_is_not_given_other_class_names(more):
     train("train_uda", "--domains", *domains, "--source", "a", "--loss", "ce", *QUICK)
     Path("a/xa").rename("a/z")
     assert "They were: xa, xb" in refusal("probe", "--checkpoint", "out", *more)
+
+
+def test_the_recipe_of_init_takes_the_place_of_the_demos():
+    train("train_ssl", *on_images("train_ssl"), "--epochs", 0)
+    args = train_uda.parse_args(["--init", "out"])
+    assert (args.recipe, args.optimizer, args.blur) == ("paper", "sgd", True)
