@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from model import cosine
 
 ETA = 0.01  # the eta of Eq. 3.4. The paper gives no value, so this one is our choice.
+FOLDS = 5  # of cross_validated
 Classifier = Callable[[Tensor], Tensor]  # N x features in, N x r class scores out
 Report = Callable[[str], None]  # a function that is called with lines of progress
 
@@ -150,7 +151,7 @@ def cross_validated(f: Tensor, y: Tensor, r: int, report: Report = silent) -> Te
     """
     scores = f.new_empty(len(f), r)
     order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0)).to(f.device)
-    folds = order.chunk(5)
+    folds = order.chunk(FOLDS)
     for i, fold in enumerate(folds):
         rest = torch.cat(folds[:i] + folds[i + 1 :])
         scores[fold] = linear(f[rest], y[rest], f[fold], r, report)

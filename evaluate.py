@@ -1,7 +1,7 @@
 """The paper's evaluation: freeze the network, fit a classifier on its features, and test that.
 
 The training scripts call accuracies (B.3, B.6) or transfer (B.4) when they end. The classifiers
-are in classifiers.py. splits.unseen leaves out any test sample whose label was trained on.
+are in classifiers.py. splits.unseen leaves out the test samples that are copies of training ones.
 """
 
 import statistics
@@ -63,7 +63,7 @@ def choose_classifier(model: Encoder, args: Namespace, is_own_data: bool = True)
         return "own head"
     if args.script != "train_uda" or args.head is None:
         return "linear probe"
-    if args.head == "ridge":
+    if args.head == "ridge":  # or else it is linear: B.4's SGD classifier, and not B.3's probe
         return "ridge"
     return "SGD for DomainNet" if args.domains[0] in data.LARGE else "SGD"
 

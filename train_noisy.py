@@ -126,7 +126,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     your_data.fit_settings(args, train, dataset.train)  # on your data, labels test the views
     (view,) = augment.choose(args)
 
-    # ---- Network (B.2). The paper has no width, depth or output_bn; model.py explains them.
+    # ---- Network (B.2)
     torch.manual_seed(args.seed)
     model = build(vars(args), dataset.shape, len(dataset.classes))
 

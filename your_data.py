@@ -34,6 +34,7 @@ def inherit(args: Namespace) -> None:
     """Put into args what the run takes from its own checkpoint in --out, or else from --init.
 
     That is the defaults of some flags, and the scaling of the data. A flag that is given wins.
+    The weights are loaded later, by Run: the backbone's, and the head's if they fit.
     """
     is_published = all(name in data.NAMES for name in flags.data_names(args))
     if flags.begun(args) and (args.init or not is_published):  # it keeps what it began with
@@ -54,12 +55,13 @@ def inherit(args: Namespace) -> None:
 
 
 def defaults_from(saved: dict[str, Any], args: Namespace) -> dict[str, Any]:
-    """The defaults that the weights of --init bring."""
+    """The defaults that the weights of --init bring: their network's flags, and a recipe."""
     network = {name: saved["args"][name] for name in INHERITED} if "args" in saved else {}
-    if saved["pretrained"]:  # another program's weights, or a run that fine-tuned such
+    if saved["pretrained"]:  # from another program, so fine-tune gently, whatever the recipe
         return data.RECIPES["pretrained"] | network
-    if "recipe" in args._given:
+    if "recipe" in args._given:  # that recipe's defaults are in args already
         return network
+    # Take the earlier run's recipe, as it applies to this run's data.
     recipe = data.recipe(*flags.data_names(args), choice=network["recipe"])
     return {name: recipe[name] for name in data.RECIPES.get(network["recipe"], {})} | network
 
@@ -72,8 +74,8 @@ FEWEST_STEPS = 300  # our recipes need about this many, however few the images a
 def fit_settings(args: Namespace, train: Split, *sources: Split) -> None:
     """Choose the defaults that depend on the samples: the batch size, the epochs and the views.
 
-    The run trains on train. The views are tested on the labels of sources, if there is only one.
-    Each of several sources is also a target, whose labels must not be read.
+    The run trains on train. sources are the labelled splits. If there is one, its labels test the
+    views. If there are several, there is no test, since each of them is also a target.
     """
     args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
     if args.epochs is None:
@@ -81,9 +83,10 @@ def fit_settings(args: Namespace, train: Split, *sources: Split) -> None:
         args.epochs = max(data.RECIPES[args.recipe]["epochs"], enough)
 
     changes = [name for name in ("recolour", "flip") if getattr(args, name) is None]
+    has_image_views = "flip" not in flags.idle(args)
     if len(sources) > 1:
         is_on = {"recolour": True, "flip": False}  # a mirror may erase the label
-    elif changes and sources[0].y is not None and "flip" not in flags.idle(args):
+    elif changes and sources[0].y is not None and has_image_views:
         is_on = keeps_labels(sources[0], changes, train.x.device)
     else:  # there is nothing to test
         is_on = {"recolour": True, "flip": True}
@@ -152,6 +155,8 @@ def balanced_rows(y: Tensor) -> Tensor:
 
 # ---- Labels for new samples
 
+SAMPLES_PER_FEATURE = 5  # with fewer, the linear probe can memorise its training labels
+
 
 def probabilities(scores: Tensor, kind: str) -> Tensor:
     if kind == "ridge":  # Eq. 3.4's scores estimate the probability minus 1 / r
@@ -176,20 +181,20 @@ def predict(
     # A classifier can memorise the labels that it was fitted on, also the wrong ones. The linear
     # probe does so only if it has few samples for each feature.
     distinct, rows = probe_io.distinct(dataset.train, new)
-    fitted = rows >= 0
-    count = 0 if dataset.twins else int(fitted.sum())  # rows that recur by chance are no copies
-    if count and (kind != "linear probe" or len(distinct) < 5):
-        warn(f"the classifier was fitted on {count:,} of these samples, and may repeat errors")
-    elif count and len(distinct) < 5 * f.shape[1]:
+    is_copy = rows >= 0  # of a training sample
+    copies = 0 if dataset.twins else int(is_copy.sum())  # rows that recur by chance are no copies
+    if copies and (kind != "linear probe" or len(distinct) < classifiers.FOLDS):
+        warn(f"the classifier was fitted on {copies:,} of these samples, and may repeat errors")
+    elif copies and len(distinct) < SAMPLES_PER_FEATURE * f.shape[1]:
         y, r = dataset.train.y[distinct].to(f.device), len(dataset.classes)
-        scores = classifiers.cross_validated(f[distinct], y, r, live)
-        confidence[fitted], labels[fitted] = scores.softmax(dim=1).cpu()[rows[fitted]].max(dim=1)
+        scores = classifiers.cross_validated(f[distinct], y, r, live).cpu()
+        confidence[is_copy], labels[is_copy] = scores[rows[is_copy]].softmax(dim=1).max(dim=1)
         live("")
         if seen.hashes is None:
-            say(f"{count:,} are training samples: each is labelled by a probe fitted without it")
-    if count and seen.hashes is not None:
+            say(f"{copies:,} are training samples: each is labelled by a probe fitted without it")
+    if copies and seen.hashes is not None:
         say(
-            f"{count:,} are training samples, and this network was trained on labels, so it may"
+            f"{copies:,} are training samples, and this network was trained on labels, so it may"
             " repeat their errors. To find wrong labels, use a run of train_ssl.py"
         )
 

@@ -25,17 +25,19 @@ def freeze(network: nn.Module) -> None:
 def measure(network: nn.Module, batches: Iterable[Tensor]) -> None:
     """Replace the statistics of the layers that are not frozen by those of these batches."""
     momenta = {layer: layer.momentum for layer in unfrozen(network)}
+    if not momenta:
+        return
     for layer in momenta:
         layer.reset_running_stats()
         layer.momentum = None  # a plain average, and not a moving one
-    for x in batches if momenta else []:
+    for x in batches:
         network(floats(x))
     for layer, momentum in momenta.items():
         layer.momentum = momentum
 
 
 def measure_if_new(network: nn.Module, batches: Iterable[Tensor]) -> None:
-    """For a network that will not be trained. Layers that have statistics already keep them."""
+    """For a network that will not be trained. Layers that have statistics already are frozen."""
     for layer in unfrozen(network):
         if layer.running_mean.any():
             layer.eval()

@@ -1,4 +1,4 @@
-"""checkpoint.pt: writing it, and reading that of any release without unpickling."""
+"""checkpoint.pt: writing it, and reading that of any release without running code from it."""
 
 import io
 import zipfile
@@ -19,7 +19,8 @@ KEYS |= {"optimizer", "schedule", "scaler"}
 # The flags that a run of an earlier release can lack, with the values that it trained with.
 LATER_FLAGS: dict[str, Any] = dict(recipe="paper", optimizer="sgd", init=None, overwrite=False)
 LATER_FLAGS |= dict(view_scale=1.0, blur=True, recolour=True, alpha=0.9, rho=0.1, sigma=0.1)
-# The keys that it can lack. Run explains them. chose_white says whether the data decided white.
+# The keys that it can lack. Run explains most. inherited holds the defaults that --init brought.
+# chose_white is False for a release before 0.4.0, whose white was 65535 for all data.
 LATER_KEYS: dict[str, Any] = dict(seen=None, unrecorded=None, same_code_since=0, chose_white=True)
 LATER_KEYS |= dict(inherited={}, pretrained=False)
 

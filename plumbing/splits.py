@@ -1,4 +1,4 @@
-"""Which samples are for testing. No accuracy may come from a sample that was trained on."""
+"""Which samples are for testing. Copies of training samples are not scored, unless they are few."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -166,7 +166,7 @@ def unseen(test: Split, dataset: Dataset, seen: Seen) -> np.ndarray:
 
     All rows are scored if only a few are copies: up to 1%, as in published data sets. If a table's
     rows recur by chance, a test row matches a training row about as often as training rows match
-    one another. So we then allow 1.5 times that share more.
+    one another. So the limit is then 1%, plus 1.5 times that share.
     """
     if not seen.is_complete:
         return np.arange(0)

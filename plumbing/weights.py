@@ -104,7 +104,7 @@ def load_if_they_fit(part: nn.Module, found: dict[str, Tensor]) -> bool:
 
 
 def load_pretrained(backbone: nn.Module, weights: dict[str, Tensor], arch: str) -> tuple[str, int]:
-    """Load the first network in weights that is this backbone, under whatever prefix.
+    """Load this backbone from weights, in which its names may have any prefix.
 
     Returns that prefix, and the number of other tensors.
     """
