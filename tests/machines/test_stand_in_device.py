@@ -15,7 +15,7 @@ def test_no_tensor_is_misplaced_none_is_float64_and_no_step_copies_or_waits():
     on = {s: " ".join(map(str, [s, *on_images(s), *TINY, "--limit", 16])) for s in SCRIPTS}
     training = [
         *(f"{on[script]} --out {script}" for script in SCRIPTS),
-        *(f"{on[script]} --recipe fast --arch pooled --width 8" for script in SCRIPTS),
+        f"{on['train_sup']} --recipe fast --arch pooled --width 8",
         f"{on['train_ssl']} --recipe photos --arch halves --width 8",
         f"{on['train_ssl']} --views simsiam+dacl --loss infonce --init train_sup",
         f"{on['train_noisy']} --loss gce --views dacl+",

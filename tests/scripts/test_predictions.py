@@ -171,7 +171,7 @@ def test_a_training_sample_is_labelled_by_a_probe_that_has_not_seen_its_label():
     x = np.random.default_rng(0).normal(size=(120, 40)) + 6 * np.eye(3, 40)[y]
     given = np.r_[(y[:12] + 1) % 3, y[12:]]
     np.savez("t.npz", x_train=x, y_train=given, x_test=x[-3:] + 1e-3, y_test=y[-3:])
-    train("train_ssl", "--dataset", "t.npz", "--width", 128, "--epochs", 0)
+    train("train_ssl", "--dataset", "t.npz", "--recipe", "fast", "--epochs", 0)
     assert right(predict("t.npz")[0][:12], y[:12]) > 50
     train("train_ssl", "--dataset", "t.npz", "--width", 8, "--epochs", 0, out="narrow")
     done = run("probe", "--checkpoint", "narrow", "--predict", "t.npz", "--out", "narrow.csv")
@@ -189,7 +189,7 @@ def test_copies_do_not_vouch_for_a_wrong_label_and_a_class_of_one_keeps_its_labe
     given, found = np.r_[(y[:12] + 1) % 3, y[12:-1], 3], []
     for name, rows in ("once", np.arange(120)), ("twice", np.r_[:120, :12]):
         np.savez(name, x_train=x[rows], y_train=given[rows], x_test=x[:3] + 0.1, y_test=y[:3])
-        train("train_ssl", "--dataset", f"{name}.npz", "--width", 128, "--epochs", 0, out=name)
+        train("train_ssl", "--dataset", f"{name}.npz", "--recipe", "fast", "--epochs", 0, out=name)
         predicted = predict(f"{name}.npz", run_folder=name)[0]
         assert predicted[119]["label"] == "3"
         found.append(right(predicted[:12], y[:12]))

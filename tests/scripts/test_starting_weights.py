@@ -18,6 +18,7 @@ from helpers import (
     run,
     same_weights,
     save_images,
+    textures,
     train,
     weights,
 )
@@ -93,8 +94,9 @@ def pretrained(monkeypatch):
 
 
 def fine_tuning(*more):
-    """The data has no test labels, which saves fitting a probe on 2,048 features."""
-    images = ["--dataset", save_images("a.npz", 32, y_test=None), "--flip", "--recolour"]
+    """The data has no test samples, which saves fitting a probe on 2,048 features."""
+    x, y = textures(0)
+    images = ["--dataset", save_images("a.npz", 32, x_test=x, y_test=y), "--flip", "--recolour"]
     return [*images, *QUICK, "--arch", "resnet50", "--init", "w.pth", *more]
 
 
