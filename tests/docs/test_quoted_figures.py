@@ -148,7 +148,9 @@ def test_erratum_10s_figures_are_those_of_the_stored_runs():
     for row, flags in [
         ("`--warmup 0 --clip 0`", bare),
         ("`--warmup 0 --clip 0 --output-bn`", bare | OUTPUT_BN),
-        ("none: our default warm-up and clip", common | DEFAULTS),
+        ("`--clip 0`: the warm-up alone", bare | {"warmup": 0.1}),
+        ("`--warmup 0`: the clip alone", bare | {"clip": 1}),
+        ("none: our default warm-up and clip", bare | {"warmup": 0.1, "clip": 1}),
     ]:
         for tau, cell in zip([0, 0.1, 1], cells_after(row, page), strict=True):
             stored = by_seed("rank", tau=tau, **flags)
