@@ -132,7 +132,7 @@ def definition(name: str, laptop: bool) -> Table:
             return Table("adaptation on the demo, by the fast recipe", rows, columns, True)
         case "10":
             group = "demo" if laptop else "domainnet"
-            flags = f"--dataset {group}" + ("" if laptop else " --head linear")
+            flags = f"--dataset {group}" + (" --recipe paper" if laptop else " --head linear")
             columns = by_pair(flags, list(permutations(data.DOMAINS[group], 2)))
             rows = {"ERM": "--loss ce --source {source}"} | by_tau(TAUS)
             return Table("adaptation between all pairs of domains", rows, columns, average=True)

@@ -31,8 +31,7 @@ def test_every_command_passes_its_scripts_parser(name, scale):
     runs = planned(f"{name} --scale {scale} --seed 0")
     assert len({args.out for args in runs}) == len(runs) > 1
     archs = {args.arch for args in runs}
-    is_fast = "fast" in name or (name, scale) == ("10", "laptop")
-    assert archs == {"pooled"} if is_fast else (archs == {"small"}) == (scale == "laptop")
+    assert archs == {"pooled"} if "fast" in name else (archs == {"small"}) == (scale == "laptop")
 
 
 @pytest.mark.parametrize("name", PAPER)
