@@ -28,6 +28,7 @@ from plumbing.splits import Seen
 # ---- What a run takes from an earlier one
 
 INHERITED = ("recipe", "arch", "width", "depth", "output_bn", "image_size", "view_scale")
+INHERITED += ("optimizer",)  # Muon would rescale the weights that SGD has trained
 
 
 def inherit(args: Namespace) -> None:
@@ -55,7 +56,7 @@ def inherit(args: Namespace) -> None:
 
 
 def defaults_from(saved: dict[str, Any], args: Namespace) -> dict[str, Any]:
-    """The defaults that the weights of --init bring: their network's flags, and a recipe."""
+    """The defaults that the weights of --init bring: those of INHERITED, and a recipe."""
     network = {name: saved["args"][name] for name in INHERITED} if "args" in saved else {}
     if saved["pretrained"]:  # from another program, so fine-tune gently, whatever the recipe
         return data.RECIPES["pretrained"] | network

@@ -159,6 +159,7 @@ def test_a_backbone_that_brings_its_own_statistics_keeps_them_at_zero_epochs(
 def test_a_run_hands_on_its_recipe_and_network_and_a_given_flag_wins():
     images = ["--dataset", save_images("a.npz")]
     own = "--recipe photos --width 8 --image-size 12 --view-scale 0.9 --output-bn --epochs 1"
+    own += " --optimizer sgd"
     first = train("train_ssl", *images, *own.split(), out="first")
     again = train("train_ssl", *images, "--init", "first", "--epochs", 0)
     assert all(again[key] == first[key] for key in ("linear", "knn", "class_mean"))
