@@ -166,6 +166,16 @@ def test_exercise_8s_figures_are_those_of_the_stored_runs():
     assert re.findall(r"\d+\.\d ± \d+\.\d", page) == stored
 
 
+def test_the_figures_of_fine_tuning_are_those_of_the_stored_runs():
+    page, keys = (ROOT / "docs/your-data.md").read_text("utf-8"), ("linear", "knn")
+    few, many = {"dataset": "cifar100-600.npz"}, {"dataset": "cifar100-5000.npz"}
+    assert cells_after("600 | none", page) == [mean(key, 1, epochs=0, **few) for key in keys]
+    for script in "train_sup", "train_ssl":
+        expected = [spread(key, 1, script=script, epochs=2, **few) for key in keys]
+        assert cells_after(f"600 | `{script}.py`", page) == expected
+    assert cells_after("5,000 | `train_sup.py`", page) == [mean(key, 1, **many) for key in keys]
+
+
 def test_the_table_of_minutes_is_that_of_the_stored_runs():
     page = (ROOT / "docs/performance.md").read_text("utf-8")
     rows = re.findall(r"^\| `(--recipe [^`]*)` \| (\d.*) \|$", page, re.M)
