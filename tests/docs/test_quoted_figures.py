@@ -59,15 +59,10 @@ def cells_after(start, page=RESULTS):
 
 OUTPUT_BN = {"output_bn": True, "clip": 0}
 DEFAULTS = {"output_bn": False, "clip": 1}
-CIFAR = {"dataset": "cifar100-jpeg", "optimizer": "sgd", "epochs": 2} | OUTPUT_BN
 DEMO = {"image_size": 16, "epochs": 5, "loss": "spectral", "mu": 10} | OUTPUT_BN
 NOISY = {"script": "train_noisy", "epochs": 400, "loss": "spectral"}
 SSL, SUP = {"script": "train_ssl"}, {"script": "train_sup"}
 GAINS = [  # the row, the paper's column in paper.json, our measure, tau, and our runs' flags
-    ("1 | CIFAR-100, no labels", 1, "linear", 0.5, CIFAR | SSL),
-    ("1 | CIFAR-100, labels", 4, "linear", 0.5, CIFAR | SUP),
-    ("12 | CIFAR-100, no labels, class mean", 1, "class_mean", 0.5, CIFAR | SSL),
-    ("12 | CIFAR-100, labels, class mean", 4, "class_mean", 0.5, CIFAR | SUP),
     ("5 | Demo, no labels", 6, "linear", 0.5, DEMO | SSL),
     ("5 | Demo, no labels, μ = 1", 0, "linear", 0.5, DEMO | SSL | {"mu": 1}),
     ("6 | Demo, labels", 6, "linear", 0.5, DEMO | SUP),
@@ -102,6 +97,18 @@ def test_a_gain_is_the_difference_between_stored_runs_of_one_seed(row, column, k
     assert numbers(papers_gain) == pytest.approx(printed)
 
 
+@pytest.mark.parametrize(
+    ("labels", "tau"),
+    [*(("no labels", t) for t in (0, 0.1, 0.5, 1)), ("labels", 0), ("labels", 0.5)],
+)
+def test_a_row_of_cifar100_is_that_of_a_stored_run_and_of_the_paper(labels, tau):
+    flags, column = (SUP | {"epochs": 25}, 4) if labels == "labels" else (SSL | {"epochs": 50}, 1)
+    keys = "linear", "class_mean", "knn"
+    ours = [mean(key, dataset="cifar100.npz", tau=tau, **flags) for key in keys]
+    papers = [f"{PAPER[table][f'τ = {tau}'][column]:.2f}" for table in ("1", "12")]
+    assert cells_after(f"{labels}, τ = {tau}") == ours + papers
+
+
 def test_every_row_of_gains_is_checked():
     assert re.findall(r"^\| (\d+ \| .*?) \|", RESULTS, re.M) == [gain[0] for gain in GAINS]
 
@@ -116,7 +123,9 @@ def test_every_row_of_gains_is_checked():
     ],
 )
 def test_a_row_of_noisy_labels_is_that_of_the_stored_runs(row, flags):
-    assert cells_after(row) == [spread(key, **NOISY | flags) for key in ("last5_mean", "knn")]
+    section = RESULTS.split("## Noisy labels")[1]
+    expected = [spread(key, **NOISY | flags) for key in ("last5_mean", "knn")]
+    assert cells_after(row, section) == expected
 
 
 def test_the_papers_lead_over_gce_is_that_of_its_table_3():
