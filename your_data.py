@@ -27,8 +27,9 @@ from plumbing.splits import Seen
 
 # ---- What a run takes from an earlier one
 
-INHERITED = ("recipe", "arch", "width", "depth", "output_bn", "image_size", "view_scale")
-INHERITED += ("optimizer",)  # Muon would rescale the weights that SGD has trained
+# The optimiser is among them, since Muon would rescale the weights that SGD has trained.
+INHERITED = ["recipe", "optimizer", "arch", "width", "depth", "output_bn"]
+INHERITED += ["image_size", "view_scale"]
 
 
 def inherit(args: Namespace) -> None:
