@@ -64,7 +64,7 @@ def test_grey_images_may_have_a_channel_axis_or_none():
         ("x_train", np.concatenate([X, X[..., :1]], axis=3)),
         ("y_train", np.eye(4)[Y]),
         ("y_train", Y.astype(object)),
-        ("y_train", Y.astype(np.dtypes.StringDType())),
+        ("y_train", Y.astype(getattr(np.dtypes, "StringDType", object))),  # new in numpy 2
     ],
 )
 def test_another_form_gets_the_line_of_numpy_that_mends_it(key, wrong):
