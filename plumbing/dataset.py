@@ -166,7 +166,6 @@ def union(parts: list[Dataset]) -> Dataset:
         twins=max(part.twins for part in parts),
         white=max(part.white for part in parts),
         unlabelled=join(unlabelled) if unlabelled else None,
-        subfolders=sum(part.subfolders for part in parts),
         leak=next((part.leak for part in parts if part.leak), ""),
     )
 
