@@ -27,7 +27,7 @@ from plumbing.splits import Seen
 
 # ---- What a run takes from an earlier one
 
-# The optimiser is among them, since Muon would rescale the weights that SGD has trained.
+# The flags that --init hands on. Without the optimiser, Muon could rescale SGD's weights.
 INHERITED = ["recipe", "optimizer", "arch", "width", "depth", "output_bn"]
 INHERITED += ["image_size", "view_scale"]
 
@@ -39,7 +39,7 @@ def inherit(args: Namespace) -> None:
     The weights are loaded later, by Run: the backbone's, and the head's if they fit.
     """
     is_published = all(name in data.NAMES for name in flags.data_names(args))
-    if flags.begun(args) and (args.init or not is_published):  # it keeps what it began with
+    if flags.begun(args) and (args.init or not is_published):  # it is being continued
         saved = checkpoints.read(Path(args.out))
         args._scaling = Scaling(saved["ranges"], saved["white"])
         args._inherited = saved["inherited"]
@@ -144,8 +144,9 @@ def errors_after(changes: list[str], labelled: Split, rows: Tensor) -> Tensor:
 
 
 def balanced_rows(y: Tensor) -> Tensor:
-    """Up to 2,000 random rows, with equally many of each class. Otherwise a rare class's errors
-    would hardly count. If a class has under 50, the others still give 50, to have enough.
+    """Up to 2,000 random rows, with equally many of each class, so that a rare class counts too.
+
+    If the rarest class has under 50 rows, the others still give 50. Fewer are too few to judge by.
     """
     order = torch.randperm(len(y))
     sizes = y.unique(return_counts=True)[1]

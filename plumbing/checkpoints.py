@@ -96,8 +96,8 @@ def unpack(path: Path, remedy: str) -> Any:
 def seen_by(checkpoint: dict[str, Any], dataset: Dataset) -> Seen:
     """The samples whose labels these weights were trained on.
 
-    Releases before 0.4.0 kept no record of them. Only on the very data that such a release trained
-    on can we show that it did not train on a test label.
+    Releases before 0.4.0 kept no record of them. So for such a run, we can rule out that it
+    trained on a test label only if the data is exactly the same as then.
     """
     unrecorded = checkpoint["unrecorded"]
     is_complete = unrecorded is None or unrecorded == checksum(dataset)

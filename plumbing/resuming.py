@@ -32,8 +32,8 @@ def check_all_is_saved(state: dict[str, Any]) -> None:
     trained = [w for each in optimizers for group in each.param_groups for w in group["params"]]
     if missing := [str(list(weight.shape)) for weight in trained if weight not in saved]:
         raise Mistake(
-            f"the optimiser trains parameters of the shapes {some(missing, 5)}, which state lacks."
-            " A continued run would reset them, so put them into Encoder, or their module in state"
+            f"the optimiser trains parameters that state lacks, of the shapes {some(missing, 5)}."
+            " A continued run would reset them. Put them into Encoder, or add their module to state"
         )
 
 
