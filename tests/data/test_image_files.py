@@ -59,6 +59,16 @@ def tiff(pixels, bits, photometric):
     )
 
 
+def clear_16_bits(path):
+    """A PNG in which the value 7 is transparent. Pillow 10.1 reads that, but cannot write it."""
+    saver(quarters([0, 15420, 33410, 7], np.uint16))(path)
+    png, header = path.read_bytes(), 33  # the signature and the IHDR chunk
+    with open(path, "wb") as file:
+        file.write(png[:header])
+        PngImagePlugin.putchunk(file, b"tRNS", struct.pack(">H", 7))
+        file.write(png[header:])
+
+
 HISTORY = PngImagePlugin.PngInfo()
 HISTORY.add_itxt("XML:com.adobe.xmp", "<li>edit</li>" * 100_000, zip=True)
 RGBA = quarters([[200, 30, 30, 255], [30, 200, 30, 255], [30, 30, 200, 255], [0, 0, 0, 0]])
@@ -78,7 +88,7 @@ FILES = {
     "grey-alpha.png": (saver(quarters([[0, 255], [60, 255], [130, 255], [0, 0]])), GREY),
     "16-bit.png": (saver(GREY.astype(np.uint16) * 257), GREY),
     "16-bit.tif": (saver((GREY.astype(np.uint16) * 257).astype(">u2")), GREY),
-    "16-bit-clear.png": (saver(quarters([0, 15420, 33410, 7], np.uint16), transparency=7), GREY),
+    "16-bit-clear.png": (clear_16_bits, GREY),
     "float.tif": (saver(GREY / np.float32(255)), GREY),
     "12-bit.tif": (tiff(GREY * (4095 / 255), 12, photometric=1), GREY),
     "min-is-white.tif": (tiff(65535 - GREY * 257.0, 16, photometric=0), GREY),
