@@ -54,13 +54,13 @@ def read_runs(folders: list[Path]) -> list[Result]:
             try:
                 runs.append(read_run(folder))
             except (ValueError, LookupError, TypeError, AttributeError, ImportError):
-                raise Mistake(f"--runs: {folder} is not as a run writes it; leave it out") from None
+                raise Mistake(f"{folder} is not as a run writes it; leave it out") from None
         elif not folder.exists():
-            raise Mistake(f"--runs: {folder} is not a folder; name a training run's --out")
+            raise Mistake(f"{folder} is not a folder; name a training run's --out")
         elif not display.is_our_picture(folder / "accuracy.png"):
             warn(f"{folder} is unfinished or no run, and is left out: it has no result.json")
     if not runs:
-        raise Mistake("--runs: none of these is a finished run")
+        raise Mistake("none of these folders holds a finished run")
     return sorted(runs, key=lambda run: (run["place"], run["seed"]))
 
 
