@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -99,10 +100,10 @@ def draw(found: dict[str, list[Row]]) -> Figure:
         for row in rows:
             colour = COLOURS[taus.index(row["tau"]) % len(COLOURS)]
             label = f"τ = {row['tau']:g}: {row['length'] / plain['length']:.2f} times as long"
-            for key, style in ("as they are", "-o"), ("rescaled", ":x"):
-                gains = [a - b for a, b in zip(row[key], plain["as they are"], strict=True)]
-                name = label if key == "as they are" else None
-                ax.plot(list(PROBES), gains, style, color=colour, label=name)
+            gains = np.subtract(row["as they are"], plain["as they are"])
+            rescaled_gains = np.subtract(row["rescaled"], plain["as they are"])
+            ax.plot(list(PROBES), gains, "-o", color=colour, label=label)
+            ax.plot(list(PROBES), rescaled_gains, ":x", color=colour)
         ax.axhline(0, color="0.6", linewidth=1)
         ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.18))
         tidy(ax, f"{script}.py", "the SGD probe's learning rate", "gain over τ = 0, in points")
