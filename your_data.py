@@ -27,7 +27,7 @@ from plumbing.splits import Seen
 
 # ---- What a run takes from an earlier one
 
-# The flags that --init hands on. Without the optimiser, Muon could rescale SGD's weights.
+# The flags that --init hands on. A switch from SGD to Muon would rescale the weights.
 INHERITED = ["recipe", "optimizer", "arch", "width", "depth", "output_bn"]
 INHERITED += ["image_size", "view_scale"]
 
