@@ -102,9 +102,9 @@ def test_a_gain_is_the_difference_between_stored_runs_of_one_seed(row, column, k
     [*(("no labels", t) for t in (0, 0.1, 0.5, 1)), ("labels", 0), ("labels", 0.5)],
 )
 def test_a_row_of_cifar100_is_that_of_a_stored_run_and_of_the_paper(labels, tau):
-    flags, column = (SUP | {"epochs": 100}, 4) if labels == "labels" else (SSL | {"epochs": 50}, 1)
+    flags, column = (SUP, 4) if labels == "labels" else (SSL, 1)
     keys = "linear", "class_mean", "knn"
-    ours = [mean(key, dataset="cifar100.npz", tau=tau, **flags) for key in keys]
+    ours = [mean(key, dataset="cifar100.npz", epochs=100, tau=tau, **flags) for key in keys]
     papers = [f"{PAPER[table][f'τ = {tau}'][column]:.2f}" for table in ("1", "12")]
     assert cells_after(f"{labels}, τ = {tau}") == ours + papers
 
