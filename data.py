@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from plumbing import arrays, diagnosis, domains, downloads, folders, images
-from plumbing.dataset import Dataset, Listing, Scaling, Split, join, union
+from plumbing.dataset import Dataset, Listing, Scaling, Split, checksum, join, union
 from plumbing.errors import Mistake, say
 from plumbing.splits import number_classes
 
@@ -218,7 +218,8 @@ def locate(name: str) -> str:
 
 def load(name: str, args: Namespace, like: Scaling | None = None, title: str = "") -> Dataset:
     """Read a data set, print what it holds, and warn of anything that looks wrong."""
-    return diagnosis.examined(read(name, args, like), name, title)
+    dataset = diagnosis.examined(read(name, args, like), name, title)
+    return replace(dataset, as_loaded=checksum(dataset))
 
 
 def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
@@ -292,4 +293,6 @@ def load_domains(args: Namespace) -> dict[str, Dataset]:
     for name in paths:
         if 0 < loaded[name].white < white:
             loaded[name] = load(paths[name], args, Scaling(None, white), title=f"{name}, again: ")
-    return domains.match_classes({name: loaded[name] for name in paths}, args.source)
+    of_all = sum(domain.as_loaded for domain in loaded.values())
+    in_order = {name: replace(loaded[name], as_loaded=of_all) for name in paths}
+    return domains.match_classes(in_order, args.source)

@@ -5,22 +5,34 @@
     python probe.py --checkpoint runs/ssl-demo --predict new/ --out labels.csv
 
 A probe is a simple classifier that is fitted on the features of a frozen network. This command
-opens the run and its data. evaluate.py then gives the accuracies, and your_data.py the labels.
+opens the run and its data. evaluate.py then gives the accuracies, and predict the labels.
 """
 
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+import classifiers
 import data
-import your_data
-from evaluate import choose_classifier, embed, score, transfer
+from evaluate import choose_classifier, embed, fit_classifier, score, transfer
 from model import BASELINES, Encoder, build
 from plumbing import checkpoints, devices, display, probe_io, weights
 from plumbing.dataset import Dataset, checksum, union
-from plumbing.errors import Mistake, is_main, launch, say
+from plumbing.display import live
+from plumbing.errors import Mistake, is_main, launch, say, warn
+from plumbing.splits import Seen
+
+# ---- A run's network and its data
+
+
+class Reopened(NamedTuple):
+    dataset: Dataset  # in adaptation, all domains together
+    domains: dict[str, Dataset]  # empty, except in adaptation
+    seen: Seen  # the samples whose labels the network was trained on
+    is_own: bool  # whether this is the run's own data
 
 
 def restore(checkpoint: dict[str, Any]) -> Encoder:
@@ -32,6 +44,20 @@ def restore(checkpoint: dict[str, Any]) -> Encoder:
         raise Mistake(f"model.py cannot build this run's network: {error}; {remedy}") from error
     weights.restore(model, checkpoint, remedy)
     return model.eval()
+
+
+def reopen(checkpoint: dict[str, Any], args: Namespace, as_domains: bool) -> Reopened:
+    """The data that args name: an adaptation run's domains, or one data set."""
+    if as_domains:
+        domains, is_own = load_domains(checkpoint, args), True
+        dataset = union(list(domains.values()))
+        trained_on = domains[args.source] if args.loss in BASELINES else dataset
+        probe_io.report_changes(trained_on, checkpoint, args)
+    else:
+        dataset, is_own = load(checkpoint, args)
+        domains, trained_on = {}, dataset
+    probe_io.check_white(dataset, args)
+    return Reopened(dataset, domains, checkpoints.seen_by(checkpoint, trained_on), is_own)
 
 
 def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
@@ -66,29 +92,74 @@ def load_domains(checkpoint: dict[str, Any], args: Namespace) -> dict[str, Datas
     return domains
 
 
+# ---- Labels for new samples
+
+SAMPLES_PER_FEATURE = 5  # with fewer, the linear probe can memorise its training labels
+
+
+def probabilities(scores: Tensor, kind: str) -> Tensor:
+    if kind == "ridge":  # Eq. 3.4's scores estimate the probability minus 1 / r
+        return scores + 1 / scores.shape[1]  # an estimate, which can exceed 1
+    return scores.softmax(dim=1)
+
+
+def predict(
+    model: Encoder, dataset: Dataset, seen: Seen, kind: str, args: Namespace
+) -> dict[str, list]:
+    """Fit this kind of classifier on the data set, and write --predict's labels into --out."""
+    if dataset.train.y is None:
+        raise Mistake("--predict needs labels to learn from: give a --dataset that has some")
+    new, given = probe_io.read_new(Path(args.predict).expanduser(), args, dataset)
+    f = embed(model, dataset.train)
+    classify = fit_classifier(kind, model, dataset, f)
+    live("")
+    confidence, labels = probe_io.in_blocks(
+        new, lambda block: probabilities(classify(embed(model, block)), kind)
+    )
+
+    # A classifier can memorise the labels that it was fitted on, also the wrong ones. The linear
+    # probe does so only if it has few samples for each feature.
+    distinct, rows = probe_io.distinct(dataset.train, new)
+    is_copy = rows >= 0  # of a training sample
+    copies = 0 if dataset.twins else int(is_copy.sum())  # rows that recur by chance are no copies
+    if copies and (kind != "linear probe" or len(distinct) < classifiers.FOLDS):
+        warn(f"the classifier was fitted on {copies:,} of these samples, and may repeat errors")
+    elif copies and len(distinct) < SAMPLES_PER_FEATURE * f.shape[1]:
+        y, r = dataset.train.y[distinct].to(f.device), len(dataset.classes)
+        scores = classifiers.cross_validated(f[distinct], y, r, live).cpu()
+        confidence[is_copy], labels[is_copy] = scores[rows[is_copy]].softmax(dim=1).max(dim=1)
+        live("")
+        if seen.hashes is None:
+            say(f"{copies:,} are training samples: each is labelled by a probe fitted without it")
+    if copies and seen.hashes is not None:
+        say(
+            f"{copies:,} are training samples, and this network was trained on labels, so it may"
+            " repeat their errors. To find wrong labels, use a run of train_ssl.py"
+        )
+
+    names = [dataset.classes[label] for label in labels.tolist()]
+    columns = probe_io.write_predictions(args.out, new, names, confidence.clamp(0, 1), given)
+    if any(given) and not dataset.leak:
+        probe_io.report_agreement(new, names, given, dataset, seen)
+    return columns
+
+
+# ---- The command
+
+
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     given = probe_io.parse_args(__doc__, argv, locate=data.locate)
     device = devices.choose(given.device)
     if not is_main():  # under torchrun, one process is enough
         return {}
 
-    # ---- The run. args are its flags, with those of this command in their place.
+    # ---- The run and its data. args are its flags, with those of this command in their place.
     checkpoint = checkpoints.read(Path(given.checkpoint).expanduser())
     model = restore(checkpoint)
     args = probe_io.combine(checkpoint, given)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
-
-    # ---- The data: an adaptation run's domains, or one data set
-    if args.domains and not given.dataset:
-        domains, is_own = load_domains(checkpoint, args), True
-        dataset = union(list(domains.values()))
-        trained_on = domains[args.source] if model.classifies else dataset
-        probe_io.report_changes(trained_on, checkpoint, args)
-    else:
-        dataset, is_own = load(checkpoint, args)
-        domains, trained_on = {}, dataset
-    probe_io.check_white(dataset, args)
-    seen = checkpoints.seen_by(checkpoint, trained_on)
+    as_domains = bool(args.domains) and not given.dataset
+    dataset, domains, seen, is_own = reopen(checkpoint, args, as_domains)
     kind = choose_classifier(model, args, is_own)
 
     # ---- Predict or evaluate, and export
@@ -97,7 +168,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     if given.predict:
         labelled = probe_io.source_of(domains, args.source) if domains else dataset
         args.out = Path(given.out).expanduser()
-        result = your_data.predict(model, labelled, seen, kind, args)
+        result = predict(model, labelled, seen, kind, args)
     elif domains:
         result = transfer(model, domains, seen, args)
     elif dataset.testable:

@@ -54,9 +54,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     recipe = data.recipe(args.dataset, choice=args.recipe)
     if args.views == "simsiam+dacl":
         recipe["alpha"] = 0.7  # not in the paper: DACL's best value (Verma et al., 2021)
-    args = flags.resolve("train_ssl", parser, args, recipe)
-    your_data.inherit(args)  # not in the paper: what the run takes from --init or --out
-    return flags.checked(args)
+    return your_data.settings("train_ssl", parser, args, recipe)
 
 
 def criterion(z1: Tensor, z2: Tensor, args: Namespace) -> Tensor:
@@ -133,6 +131,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         loss_of = torch.compile(loss_of, mode="reduce-overhead" if alone_on_gpu else None)
 
     # ---- Training. Run loads the checkpoint in --out, or else the weights of --init.
+    # A checkpoint holds only what is in state. So add any module of your own to it, such as a
+    # momentum encoder. Make such a copy equal to the model inside the `with`, if run.epoch is 0.
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "scaler": scaler}
     with Run(__file__, args, dataset, train, views, state) as run:
         for epoch in range(run.epoch, args.epochs):

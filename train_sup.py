@@ -49,9 +49,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     args.dataset = data.locate(args.dataset)
     recipe = data.recipe(args.dataset, choice=args.recipe)
-    args = flags.resolve("train_sup", parser, args, recipe)
-    your_data.inherit(args)  # not in the paper: what the run takes from --init or --out
-    return flags.checked(args)
+    return your_data.settings("train_sup", parser, args, recipe)
 
 
 def criterion(z1: Tensor, z2: Tensor, labels: Tensor, args: Namespace) -> Tensor:
@@ -125,6 +123,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         loss_of = torch.compile(loss_of, mode="reduce-overhead" if alone_on_gpu else None)
 
     # ---- Training. Run loads the checkpoint in --out, or else the weights of --init.
+    # A checkpoint holds only what is in state. So add any module of your own to it, such as a
+    # momentum encoder. Make such a copy equal to the model inside the `with`, if run.epoch is 0.
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "scaler": scaler}
     with Run(__file__, args, dataset, train, [view], state) as run:
         for epoch in range(run.epoch, args.epochs):

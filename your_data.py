@@ -1,7 +1,7 @@
-"""Not in the paper: what a run does for data of your own.
+"""Not in the paper: a run's final settings, from --init and from your own samples.
 
-inherit says what a run takes from an earlier one. fit_settings chooses the defaults that depend on
-the samples, and tests the views. predict labels new samples.
+settings combines the recipe, what the run inherits, and the flags that were given. fit_settings
+then chooses the defaults that depend on the samples, and tests the views.
 """
 
 import math
@@ -16,52 +16,55 @@ from torch import Tensor
 import augment
 import classifiers
 import data
-from evaluate import embed, fit_classifier
-from model import Encoder, pooled
-from plumbing import checkpoints, diagnosis, flags, probe_io, weights
-from plumbing.dataset import Dataset, Scaling, Split, fit_batch_size, floats
+from model import pooled
+from plumbing import arrays, checkpoints, diagnosis, flags, weights
+from plumbing.dataset import Scaling, Split, fit_batch_size, floats
 from plumbing.devices import gather
-from plumbing.display import live
-from plumbing.errors import Mistake, say, warn
-from plumbing.splits import Seen
 
-# ---- What a run takes from an earlier one
+# ---- The recipe, what a run takes from an earlier one, and the flags
 
 # The flags that --init hands on. A switch from SGD to Muon would rescale the weights.
 INHERITED = ["recipe", "optimizer", "arch", "width", "depth", "output_bn"]
 INHERITED += ["image_size", "view_scale"]
+CHANGES = ["recolour", "flip"]  # the parts of a view that can erase a label
 
 
-def inherit(args: Namespace) -> None:
-    """Put into args what the run takes from its own checkpoint in --out, or else from --init.
+def settings(
+    script: str, parser: flags.Parser, given: Namespace, recipe: flags.Recipe
+) -> Namespace:
+    """A run's flags. A given flag wins over an inherited value, which wins over the recipe's."""
+    args = flags.resolve(script, parser, given, recipe)
+    args._inherited, args._scaling = inheritance(args, given)
+    for name, value in args._inherited.items():
+        if getattr(given, name) is None:
+            setattr(args, name, value)
+    flags.check(args, is_table=arrays.is_table(args.dataset))
+    return args
 
-    That is the defaults of some flags, and the scaling of the data. A flag that is given wins.
+
+def inheritance(args: Namespace, given: Namespace) -> tuple[dict[str, Any], Scaling]:
+    """The defaults and the data's scaling, from the checkpoint in --out or else from --init.
+
     The weights are loaded later, by Run: the backbone's, and the head's if they fit.
     """
     is_published = all(name in data.NAMES for name in flags.data_names(args))
     if flags.begun(args) and (args.init or not is_published):  # it is being continued
         saved = checkpoints.read(Path(args.out))
-        args._scaling = Scaling(saved["ranges"], saved["white"])
-        args._inherited = saved["inherited"]
-        for name in "recolour", "flip":
-            if getattr(args, name) is None:
-                setattr(args, name, saved["args"][name])
-    elif args.init:
+        tested = {name: saved["args"][name] for name in CHANGES if getattr(args, name) is None}
+        return saved["inherited"] | tested, Scaling(saved["ranges"], saved["white"])
+    if args.init:
         saved = weights.read(Path(args.init).expanduser())
-        args._scaling = Scaling(saved["ranges"], saved["white"] if saved["chose_white"] else 0)
-        args._inherited = defaults_from(saved, args)
-
-    for name, value in args._inherited.items():
-        if name not in args._given:
-            setattr(args, name, value)
+        white = saved["white"] if saved["chose_white"] else 0
+        return defaults_from(saved, args, given), Scaling(saved["ranges"], white)
+    return {}, Scaling()
 
 
-def defaults_from(saved: dict[str, Any], args: Namespace) -> dict[str, Any]:
+def defaults_from(saved: dict[str, Any], args: Namespace, given: Namespace) -> dict[str, Any]:
     """The defaults that the weights of --init bring: those of INHERITED, and a recipe."""
     network = {name: saved["args"][name] for name in INHERITED} if "args" in saved else {}
     if saved["pretrained"]:  # from another program, so fine-tune gently, whatever the recipe
         return data.RECIPES["pretrained"] | network
-    if "recipe" in args._given:  # that recipe's defaults are in args already
+    if given.recipe:  # that recipe's defaults are in args already
         return network
     # Take the earlier run's recipe, as it applies to this run's data.
     recipe = data.recipe(*flags.data_names(args), choice=network["recipe"])
@@ -84,7 +87,7 @@ def fit_settings(args: Namespace, train: Split, *sources: Split) -> None:
         enough = math.ceil(FEWEST_STEPS / (len(train) // args.batch_size))
         args.epochs = max(data.RECIPES[args.recipe]["epochs"], enough)
 
-    changes = [name for name in ("recolour", "flip") if getattr(args, name) is None]
+    changes = [name for name in CHANGES if getattr(args, name) is None]
     has_image_views = "flip" not in flags.idle(args)
     if len(sources) > 1:
         is_on = {"recolour": True, "flip": False}  # a mirror may erase the label
@@ -154,55 +157,3 @@ def balanced_rows(y: Tensor) -> Tensor:
     by_class = y[order].argsort(stable=True).split(sizes.tolist())
     places = torch.cat([members[:each] for members in by_class])
     return order[places.sort().values][:2000]
-
-
-# ---- Labels for new samples
-
-SAMPLES_PER_FEATURE = 5  # with fewer, the linear probe can memorise its training labels
-
-
-def probabilities(scores: Tensor, kind: str) -> Tensor:
-    if kind == "ridge":  # Eq. 3.4's scores estimate the probability minus 1 / r
-        return scores + 1 / scores.shape[1]  # an estimate, which can exceed 1
-    return scores.softmax(dim=1)
-
-
-def predict(
-    model: Encoder, dataset: Dataset, seen: Seen, kind: str, args: Namespace
-) -> dict[str, list]:
-    """Fit this kind of classifier on the data set, and write --predict's labels into --out."""
-    if dataset.train.y is None:
-        raise Mistake("--predict needs labels to learn from: give a --dataset that has some")
-    new, given = probe_io.read_new(Path(args.predict).expanduser(), args, dataset)
-    f = embed(model, dataset.train)
-    classify = fit_classifier(kind, model, dataset, f)
-    live("")
-    confidence, labels = probe_io.in_blocks(
-        new, lambda block: probabilities(classify(embed(model, block)), kind)
-    )
-
-    # A classifier can memorise the labels that it was fitted on, also the wrong ones. The linear
-    # probe does so only if it has few samples for each feature.
-    distinct, rows = probe_io.distinct(dataset.train, new)
-    is_copy = rows >= 0  # of a training sample
-    copies = 0 if dataset.twins else int(is_copy.sum())  # rows that recur by chance are no copies
-    if copies and (kind != "linear probe" or len(distinct) < classifiers.FOLDS):
-        warn(f"the classifier was fitted on {copies:,} of these samples, and may repeat errors")
-    elif copies and len(distinct) < SAMPLES_PER_FEATURE * f.shape[1]:
-        y, r = dataset.train.y[distinct].to(f.device), len(dataset.classes)
-        scores = classifiers.cross_validated(f[distinct], y, r, live).cpu()
-        confidence[is_copy], labels[is_copy] = scores[rows[is_copy]].softmax(dim=1).max(dim=1)
-        live("")
-        if seen.hashes is None:
-            say(f"{copies:,} are training samples: each is labelled by a probe fitted without it")
-    if copies and seen.hashes is not None:
-        say(
-            f"{copies:,} are training samples, and this network was trained on labels, so it may"
-            " repeat their errors. To find wrong labels, use a run of train_ssl.py"
-        )
-
-    names = [dataset.classes[label] for label in labels.tolist()]
-    columns = probe_io.write_predictions(args.out, new, names, confidence.clamp(0, 1), given)
-    if any(given) and not dataset.leak:
-        probe_io.report_agreement(new, names, given, dataset, seen)
-    return columns

@@ -22,7 +22,7 @@ from classifiers import accuracy, fit_scheduled  # noqa: E402
 from evaluate import embed  # noqa: E402
 from experiments.methods import differences, read_runs  # noqa: E402
 from experiments.plotting import COLOURS, Figure, figure, save, tidy  # noqa: E402
-from experiments.results import Result, markdown  # noqa: E402
+from experiments.results import Result, can_average, markdown  # noqa: E402
 from plumbing import checkpoints, devices, flags, probe_io, splits  # noqa: E402
 from plumbing.dataset import Dataset, Split  # noqa: E402
 from plumbing.errors import Mistake, launch  # noqa: E402
@@ -36,16 +36,14 @@ Row = dict[str, Any]
 def data_of(checkpoint: dict[str, Any]) -> tuple[Dataset, Split]:
     """The data set whose labels the probes are fitted on, and the samples to test them on."""
     args = probe_io.flags_of(checkpoint)
-    if not args.domains:
-        source = target = probe.load(checkpoint, args)[0]
-    elif args.source and len(args.domains) == 2:
-        domains = probe.load_domains(checkpoint, args)
-        source = domains.pop(args.source)
-        (target,) = domains.values()
-    else:
+    if args.domains and not (args.source and len(args.domains) == 2):
         raise Mistake("a run of train_uda.py must have two --domains, and a --source")
-    rows = splits.unseen(target.test, source, checkpoints.seen_by(checkpoint, source))
-    return source, target.test[rows]
+    source, domains, seen, _ = probe.reopen(checkpoint, args, as_domains=bool(args.domains))
+    test = source.test
+    if domains:
+        source = domains.pop(args.source)
+        (test,) = (target.test for target in domains.values())
+    return source, test[splits.unseen(test, source, seen)]
 
 
 def sgd_probes(f: Tensor, source: Dataset, f_test: Tensor, test: Split) -> list[float]:
@@ -73,6 +71,8 @@ def measure(run: Result, reference: float | None, device: str) -> Row:
 def compare(runs: list[Result], device: str) -> list[Row]:
     plain, *others = sorted(runs, key=lambda run: run["args"]["tau"])
     is_sweep = differences(runs) == {"tau"} and len({run["seed"] for run in runs}) == 1
+    if not can_average(runs):
+        raise Mistake("these runs differ in their code, data or --init; train them again")
     if plain["args"]["tau"] != 0 or not is_sweep or not all(run["scores"] for run in runs):
         raise Mistake("give runs with an accuracy that differ only in --tau, with one at --tau 0")
     first = measure(plain, None, device)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import data
-from experiments.results import MEASURES, Result, is_stale, same_code
-from plumbing import checkpoints, display, flags
+from experiments import results
+from experiments.results import MEASURES, Result, can_average
+from plumbing import display, flags
 from plumbing.errors import Mistake, one_line, warn
 
 Methods = dict[str, list[Result]]  # a name, and the runs that differ only in their seed
@@ -18,12 +19,12 @@ SYMBOLS = {"tau": "τ", "mu": "μ"}
 
 def read_run(folder: Path) -> Result:
     """A run's result.json, with its log and what we derive from both."""
-    run = checkpoints.upgraded(json.loads((folder / "result.json").read_bytes()))
+    run = results.read((folder / "result.json").read_bytes())
     args = Namespace(**run["args"])
     ignored = {"seed", *flags.idle(args), "dataset" if args.script == "train_uda" else ""}
     settings = {key: value for key, value in flags.settings(args).items() if key not in ignored}
     if "chosen" not in run:  # a run from before 0.4.0, so compare it with today's defaults
-        defaults = importlib.import_module(args.script).parse_args([])._defaults
+        defaults = flags.settings(importlib.import_module(args.script).parse_args([]))
         defaults |= data.recipe(args.dataset, choice=args.recipe)
         run["chosen"] = [key for key in settings if settings[key] != defaults.get(key)]
     scores = {name: run[key] for key, name in MEASURES.items() if key in run}
@@ -40,7 +41,6 @@ def read_run(folder: Path) -> Result:
         "settings": settings,
         "chosen": {"script", flags.data_key(args.script), *run["chosen"]} & settings.keys(),
         "untrained": args.epochs == 0 and not args.init,
-        "stale": is_stale(run["code"]),
         "scores": scores,
         "log": {entry["epoch"]: entry for entry in map(json.loads, lines)},
     }
@@ -53,7 +53,7 @@ def read_runs(folders: list[Path]) -> list[Result]:
         if (folder / "result.json").exists():
             try:
                 runs.append(read_run(folder))
-            except (ValueError, LookupError, TypeError, AttributeError, ImportError):
+            except (*results.DAMAGE, ImportError):
                 raise Mistake(f"{folder} is not as a run writes it; leave it out") from None
         elif not folder.exists():
             raise Mistake(f"{folder} is not a folder; name a training run's --out")
@@ -95,7 +95,7 @@ def group_seeds(runs: list[Result]) -> list[list[Result]]:
     for run in runs:
         for group in groups:
             is_new_seed = all(run["seed"] != other["seed"] for other in group)
-            if is_new_seed and same_code([run, *group]) and not differences([run, *group]):
+            if is_new_seed and can_average([run, *group]) and not differences([run, *group]):
                 group.append(run)
                 break
         else:  # it fits no group

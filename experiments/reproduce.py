@@ -26,7 +26,7 @@ sys.path.insert(0, str(ROOT))
 
 from experiments import results  # noqa: E402
 from experiments.tables import NAMES, Table, table  # noqa: E402
-from plumbing import flags  # noqa: E402
+from plumbing import flags, weights  # noqa: E402
 from plumbing.errors import Mistake, launch, warn  # noqa: E402
 
 FILTERS = {"dataset": str, "tau": float, "mu": float, "noise": float}
@@ -104,31 +104,49 @@ def keep_own_flags(script: str, words: list[str], own: list[str], row: str) -> l
     return [*words, *own] if differs else words
 
 
-def finished(runs: Path, names: set[str]) -> dict[str, results.Result]:
-    """Finished runs by name: from a folder of runs, or from a file with a run on each line."""
-    # An earlier release's run never counts as stale, so give the stored runs such a version.
-    unedited = {"code": {"specl": "0.1.0"}, "stale": False}
-    if runs.is_file():
-        try:
-            lines = filter(bytes.strip, runs.read_bytes().splitlines())
-            return {result["run"]: result | unedited for result in map(json.loads, lines)}
-        except (ValueError, KeyError, TypeError) as error:
-            raise Mistake(f"--runs: {runs} is not as specl writes it ({error})") from error
+def finished(runs: Path, commands: dict[str, list[str]]) -> dict[str, results.Result]:
+    """The result of each command that has one, by its --out.
+
+    runs is a folder of runs, or a file with a run on each line.
+    """
+    stored = stored_runs(runs) if runs.is_file() else {}
     found = {}
-    for name in sorted(names):
-        if (file := runs / name / "result.json").exists():
+    for out, (script, *words) in commands.items():
+        result = stored.get(Path(out).name)
+        if (file := Path(out, "result.json")).exists():
             try:
-                result = unedited | json.loads(file.read_bytes())
-                found[name] = result | {"stale": results.is_stale(result["code"])}
-            except (OSError, ValueError, TypeError, AttributeError):
+                result = results.read(file.read_bytes())
+            except (OSError, *results.DAMAGE):
                 warn(f"{file} cannot be read, which leaves a gap; delete it, and run again")
+        if result and is_run_of(parse(script, words), result):
+            found[out] = result
     return found
+
+
+def stored_runs(file: Path) -> dict[str, results.Result]:
+    """The runs in a file, by name. They are a record, so no edit makes them stale."""
+    try:
+        runs = map(results.read, filter(bytes.strip, file.read_bytes().splitlines()))
+        return {run["run"]: run | {"stale": False} for run in runs}
+    except results.DAMAGE as error:
+        raise Mistake(f"--runs: {file} is not as specl writes it ({error})") from error
+
+
+def is_run_of(args: Namespace, result: results.Result) -> bool:
+    """Whether a result has these flags. Its folder's name cannot tell, as a default may change."""
+    differing = flags.differing(args, result["args"])
+    if differing.get("batch_size", 0) == result.get("train_size"):  # it shrank to fit the data
+        del differing["batch_size"]
+    if args.epochs is None:  # the data chose them
+        differing.pop("epochs", None)
+    return not differing and not weights.have_changed(args.init, result["init_digest"])
 
 
 def cell_text(seeds: list[list[results.Result]], keys: list[str]) -> str:
     """The mean over seeds. Each seed has a run for each key: one, or several for an average."""
     runs = [run for seed in seeds for run in seed if run]
-    if not results.same_code(runs):
+    by_key = [[run for run in of_key if run] for of_key in zip(*seeds, strict=True)]
+    if not (results.same_code(runs) and all(map(results.can_average, by_key))):
         return "(mixed)"
     means = []
     for seed in seeds:  # an adaptation run keeps its accuracies under "pairs"
@@ -138,12 +156,10 @@ def cell_text(seeds: list[list[results.Result]], keys: list[str]) -> str:
     return text + (" (stale)" if runs and runs[0]["stale"] else "")
 
 
-def report(grid: Table, cells: Cells, args: Namespace) -> str:
+def report(grid: Table, cells: Cells, found: dict[str, results.Result], args: Namespace) -> str:
     printed = json.loads((ROOT / "experiments" / "paper.json").read_bytes())
     paper = printed.get(args.table, {}) if args.scale == "paper" else {}
     rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
-    names = {cell: [Path(command[-1]).name for command in cells[cell]] for cell in cells}
-    found = finished(Path(args.runs), set().union(*names.values()))
     parts = {column: [column] for column in columns}  # a heading, and the columns that it averages
     if grid.average:
         parts["average"] = columns
@@ -153,8 +169,8 @@ def report(grid: Table, cells: Cells, args: Namespace) -> str:
     for row in rows:
         lines.append([row])
         for column, averaged in parts.items():
-            by_seed = zip(*(names[row, part] for part in averaged), strict=True)
-            seeds = [[found.get(name, {}) for name in seed] for seed in by_seed]
+            by_seed = zip(*(cells[row, part] for part in averaged), strict=True)
+            seeds = [[found.get(command[-1], {}) for command in seed] for seed in by_seed]
             text = cell_text(seeds, [grid.columns[part][1] for part in averaged])
             if row in paper:
                 text += f" (paper {paper[row][[*grid.columns, 'average'].index(column)]:.2f})"
@@ -174,13 +190,13 @@ def main(argv: list[str] | None = None) -> None:
     cells = plan(grid, args)
     by_seed = zip(*cells.values(), strict=True)  # a whole table first, and then its other seeds
     commands = {command[-1]: command for seed in by_seed for command in seed}
-    again = "--overwrite" in args.extra
-    to_run = [out for out in commands if again or not Path(out, "result.json").exists()]
-    if args.dry_run or (to_run and not args.report):
+    found = {} if "--overwrite" in args.extra else finished(Path(args.runs), commands)
+    to_run = [] if args.report else [out for out in commands if out not in found]
+    if args.dry_run or to_run:
         print(f"this table needs {len(commands)} runs; {len(to_run)} remain", file=sys.stderr)
 
     failed = False
-    for number, out in enumerate([] if args.report else to_run, start=1):
+    for number, out in enumerate(to_run, start=1):
         script, *words = commands[out]
         words = [os.path.relpath(ROOT / f"{script}.py"), *words]
         if args.dry_run:
@@ -191,7 +207,8 @@ def main(argv: list[str] | None = None) -> None:
             warn(f"{out} failed")
             failed = True
     if not args.dry_run:
-        print(report(grid, cells, args))
+        found |= finished(Path(args.runs), {out: commands[out] for out in to_run})
+        print(report(grid, cells, found, args))
     if failed:
         sys.exit(1)
 

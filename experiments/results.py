@@ -1,11 +1,11 @@
-"""Which results may be averaged, and how a table of them is written in Markdown."""
+"""Reading results, telling which of them may be averaged, and writing their table in Markdown."""
 
+import json
 import re
 import statistics
-from pathlib import Path
 from typing import Any
 
-from plumbing import display, resuming
+from plumbing import checkpoints, display, edits
 
 Result = dict[str, Any]  # what result.json holds
 MEASURES = display.ACCURACIES | {"last5_mean": "last five epochs"}  # a key, and its heading
@@ -14,23 +14,27 @@ MARKS = {
     "] ": "[n]: the figure is from only n of the seeds.",
     "| – ": "–: no result.",
     "(stale)": "(stale): from before you edited the code; --overwrite trains again.",
-    "(mixed)": "(mixed): the runs are from different code; --overwrite trains them again.",
+    "(mixed)": "(mixed): the runs differ in code, data or --init; --overwrite trains them again.",
 }
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError)  # what read raises for other text
 
 
-def is_stale(code: dict[str, str]) -> bool:
-    """Whether the code has been edited since this record. For another release, we cannot tell."""
-    # The record's one other key is the script's name. A record of 0.1.0 has none.
-    scripts = code.keys() - {"specl", *resuming.TRAINING, *resuming.EVALUATION}
-    script = Path(__file__).parents[1] / min(scripts, default="train_ssl.py")
-    return bool(resuming.edited(code, resuming.code(script)))
+def read(text: bytes) -> Result:
+    """A result.json of any release. Its "stale" says whether the code has been edited since."""
+    result = checkpoints.upgraded(json.loads(text))
+    return result | {"stale": edits.is_stale(result["code"])}
 
 
 def same_code(runs: list[Result]) -> bool:
     """Whether these runs are from one release, with no edit between them."""
-    if len({(run["code"]["specl"], run["stale"]) for run in runs}) > 1:
+    if len({run["code"]["specl"] for run in runs}) > 1:
         return False
-    return not any(resuming.edited(a["code"], b["code"]) for a in runs for b in runs)
+    return not any(edits.edited(a["code"], b["code"]) for a in runs for b in runs)
+
+
+def can_average(runs: list[Result]) -> bool:
+    """Whether these runs had the same code, the same data, and the same weights from --init."""
+    return same_code(runs) and len({(run["data_checksum"], run["init_digest"]) for run in runs}) < 2
 
 
 def spread(scores: list[Any]) -> str:

@@ -1,5 +1,6 @@
 """The table and the pictures of `python experiments/figures.py --runs`."""
 
+import io
 import math
 import sys
 from contextlib import redirect_stdout
@@ -13,14 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import data
 import evaluate
 import probe
 from experiments.methods import SYMBOLS, Methods, differences, name_methods, read_runs, shown
 from experiments.plotting import COLOURS, Axes, Figure, figure, rc_context, save, tidy
 from experiments.results import Result, escaped, markdown, same_code, spread
 from plumbing import checkpoints, probe_io
-from plumbing.dataset import random_part, union
+from plumbing.dataset import random_part
 from plumbing.errors import Mistake, warn
 
 PALETTE = [*COLOURS, "#E69F00", "#56B4E9", "#332288", "#882255", "#999933", "#000000", "#AA44DD"]
@@ -61,13 +61,8 @@ def over_seeds(values: list[Any]) -> tuple[Any, Any]:
 
 
 def curve(run: Result, key: str) -> dict[int, float]:
-    """A value of the log in each epoch. The spectral loss is without its constant mu * tau^2."""
-    args, constant = run["args"], 0
-    if key == "loss" and args["loss"] == "spectral":
-        terms = args["ssl_weight"] + args["sup_weight"] if args["script"] == "train_noisy" else 1
-        terms *= 2 if args.get("views") == "simsiam+dacl" else 1
-        constant = terms * args["mu"] * args["tau"] ** 2
-    return {epoch: entry[key] - constant for epoch, entry in run["log"].items() if key in entry}
+    """A value of the log in each epoch."""
+    return {epoch: entry[key] for epoch, entry in run["log"].items() if key in entry}
 
 
 def draw_curves(methods: Methods) -> Figure:
@@ -76,7 +71,7 @@ def draw_curves(methods: Methods) -> Figure:
     for (key, title), name in product(CURVES.items(), methods):
         if curves := [values for run in methods[name] if (values := curve(run, key))]:
             loss = methods[name][0]["args"]["loss"]
-            loss = "spectral, without μτ²" if loss == "spectral" else loss
+            loss = "spectral, with its constant μτ²" if loss == "spectral" else loss
             found.setdefault(title.format(loss), {})[name] = curves
 
     fig, axes = panels(len(found), 3.2, 3 + len(methods) / 30)
@@ -149,11 +144,8 @@ def embeddings(folder: Path) -> tuple[Tensor, Tensor | None, list[str]]:
     model = probe.restore(checkpoint)
     if model.classifies:
         raise Mistake("its head is a classifier")
-    if args.domains:
-        args.domains, _ = data.locate_domains(args.domains, None)  # refuses missing data
-        dataset = union(list(data.load_domains(args).values()))
-    else:
-        dataset = data.read(data.locate(args.dataset), args)
+    with redirect_stdout(io.StringIO()):
+        dataset = probe.reopen(checkpoint, args, as_domains=bool(args.domains)).dataset
     split = dataset.test or dataset.train
     part = random_part(split, 2000)  # its ids are its rows in split
     z = evaluate.project(model, evaluate.embed(model, part))

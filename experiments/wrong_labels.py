@@ -19,7 +19,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import train_noisy  # noqa: E402
-from experiments.plotting import COLOURS, Figure, figure, tidy  # noqa: E402
+from experiments.plotting import COLOURS, Figure, figure, save, tidy  # noqa: E402
 from experiments.results import markdown, spread  # noqa: E402
 from experiments.run_figures import embeddings, scatter  # noqa: E402
 from plumbing import flags  # noqa: E402
@@ -107,8 +107,7 @@ def main(argv: list[str] | None = None) -> Results:
         for loss in [UNTRAINED, *LOSSES]
     }
     print(f"\n{table(results)}")
-    draw(results).savefig(picture := args.out / "wrong_labels.png", pil_kwargs={"optimize": True})
-    print(f"\nThe picture is {picture}")
+    save({"wrong_labels": draw(results)}, args.out)
     return results
 
 

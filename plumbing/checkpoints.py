@@ -22,7 +22,8 @@ LATER_FLAGS |= dict(view_scale=1.0, blur=True, recolour=True, alpha=0.9, rho=0.1
 # The keys that it can lack. Run explains most. inherited holds the defaults that --init brought.
 # chose_white is False for a release before 0.4.0, whose white was 65535 for all data.
 LATER_KEYS: dict[str, Any] = dict(seen=None, unrecorded=None, same_code_since=0, chose_white=True)
-LATER_KEYS |= dict(inherited={}, pretrained=False)
+LATER_KEYS |= dict(inherited={}, pretrained=False, init_digest=None)
+LATER_IN_RESULT: dict[str, Any] = dict(data_checksum=None, init_digest=None)
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
@@ -68,8 +69,10 @@ def checked(content: Any, path: Path, remedy: str) -> dict[str, Any]:
 def upgraded(run: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint or a result.json of any release, with the keys that later releases added."""
     args = LATER_FLAGS | run["args"]
+    if args["script"] == "train_noisy":
+        args.setdefault("ssl_weight", 1.0)
     is_checkpoint = "log" in run
-    later = {"code": {"specl": "0.1.0"}} | (LATER_KEYS if is_checkpoint else {})
+    later = {"code": {"specl": "0.1.0"}} | (LATER_KEYS if is_checkpoint else LATER_IN_RESULT)
     if is_checkpoint and "seen" not in run:  # from before 0.4.0
         later |= {"white": 65535, "chose_white": False}
         if run["log"] and (args["script"] in ("train_sup", "train_noisy") or args["loss"] == "ce"):

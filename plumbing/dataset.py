@@ -54,6 +54,7 @@ class Dataset:
     subfolders: int = 0  # how many whole subfolders we held out as the test split
     lacks_classes: bool = False  # of a domain: whether another domain has more classes
     leak: str = ""  # if a test accuracy would be too good to be true: the reason
+    as_loaded: int = 0  # the checksum before any label noise; in adaptation, that of all domains
 
     @property
     def has_test_labels(self) -> bool:
@@ -167,6 +168,7 @@ def union(parts: list[Dataset]) -> Dataset:
         white=max(part.white for part in parts),
         unlabelled=join(unlabelled) if unlabelled else None,
         leak=next((part.leak for part in parts if part.leak), ""),
+        as_loaded=parts[0].as_loaded,
     )
 
 

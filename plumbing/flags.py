@@ -16,7 +16,6 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from plumbing.dataset import Scaling
 from plumbing.errors import Mistake, warn
 
 # A run may be continued with other values for these flags. All other flags are its settings.
@@ -221,20 +220,13 @@ def resolve(script: str, parser: Parser, given: Namespace, recipe: Recipe) -> Na
     defaults |= {key: value for key, value in recipe.items() if defaults.get(key) is None}
     args = Namespace(**defaults | {k: v for k, v in vars(given).items() if v is not None})
     args.script, args.batch_size_given = script, given.batch_size is not None
-    args._defaults = defaults  # for continuing a run that began before a student added a flag
-    args._scaling = Scaling()  # the data chooses its own, unless the run inherits one
-    args._inherited = {}  # the defaults that --init brings
-    args._given = {
-        key
-        for key, value in vars(given).items()
-        if value is not None and parser.get_default(key) is None
-    }
 
-    # These flags name the run. With --init, any of _given may overrule an inherited value.
+    # These flags name the run. With --init, even a recipe's value may overrule an inherited one.
+    overruling = [key for key, value in vars(given).items() if value != parser.get_default(key)]
     args._chosen = [
         key
         for key in sorted(settings(args))
-        if getattr(args, key) != defaults.get(key) or (args.init and key in args._given)
+        if getattr(args, key) != defaults.get(key) or (args.init and key in overruling)
     ]
     args.out = os.path.expanduser(args.out or f"runs/{run_name(args, args._chosen)}")
     if os.path.isfile(args.out):
@@ -254,19 +246,18 @@ def data_names(args: Namespace) -> list[str]:
     return args.domains if data_key(args.script) == "domains" else [args.dataset]
 
 
-def checked(args: Namespace) -> Namespace:
+def check(args: Namespace, is_table: bool) -> None:
     """Refuse flags that do not go together, and warn of those that have no effect."""
     if args.loss == "infonce" and args.tau >= 1:
         raise Mistake("--tau must be below 1 with --loss infonce, whose margin is log 1/(1 - tau)")
     crops = args.views in ("simsiam", "simsiam+dacl")
-    if crops and args._defaults["arch"] == "mlp":  # the data is a table
+    if crops and is_table:
         raise Mistake(f"--views {args.views} needs images: use --views dacl, dacl+ or gaussian")
     if crops and args.arch == "mlp" and args.view_scale < 1:
         raise Mistake("--arch mlp takes images of one size only: add --view-scale 1")
     for key, cause in idle(args).items():
         if key in args._chosen:
             warn(f"--{key.replace('_', '-')} has no effect with --{cause} {getattr(args, cause)}")
-    return args
 
 
 def idle(args: Namespace) -> dict[str, str]:
@@ -307,6 +298,19 @@ def stored(args: Namespace) -> dict[str, Any]:
 def settings(args: Namespace) -> dict[str, Any]:
     """The flags that must stay the same when a run is continued."""
     return {key: value for key, value in stored(args).items() if key not in FREE}
+
+
+def differing(args: Namespace, earlier: dict[str, Any]) -> dict[str, Any]:
+    """The settings in which an earlier run's stored flags differ from args, with its values.
+
+    A flag that was added since then differs only if args chose it. Its value is given as None.
+    """
+    unused = idle(Namespace(**stored(args) | earlier))
+    return {
+        key: earlier.get(key)
+        for key, value in settings(args).items()
+        if earlier.get(key) != value and key not in unused and key in (*earlier, *args._chosen)
+    }
 
 
 def plain(value: Any) -> Any:

@@ -134,7 +134,8 @@ def check_source(
 def report_changes(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> None:
     """Say so if the run's own data is no longer as it was."""
     if args.limit == checkpoint["args"]["limit"] and checksum(dataset) != checkpoint["checksum"]:
-        say(checkpoints.why_data_differs(checkpoint))
+        cause = checkpoints.why_data_differs(checkpoint)
+        say(f"what follows are not the run's own figures: {cause}, or its script changed the data")
 
 
 # ---- The samples of --predict

@@ -1,7 +1,5 @@
 """What to do with the files that are in --out already: continue, delete or refuse."""
 
-import ast
-import functools
 import json
 import shlex
 from argparse import Namespace
@@ -11,15 +9,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from plumbing import VERSION, checkpoints, display, flags, splits, weights
+from plumbing import checkpoints, display, edits, flags, splits, weights
 from plumbing.dataset import Dataset
 from plumbing.errors import Mistake, some
 from plumbing.splits import Seen
 
 FILES = ("result.json", "checkpoint.pt", "log.jsonl", "views.png", "neighbours.png")
-# The top-level files that a result depends on, beside its script.
-TRAINING = ("specl.py", "model.py", "augment.py", "data.py", "your_data.py")
-EVALUATION = ("classifiers.py", "evaluate.py", "probe.py")
 GO_ON = "To go on from its weights, give it as --init to a run in another --out"
 AFRESH = "use another --out, or begin again by --overwrite"
 
@@ -41,6 +36,8 @@ def load(state: dict[str, Any], saved: dict[str, Any]) -> None:
     """Load a checkpoint into the model, the optimiser, the schedule and the scaler."""
     weights.restore(state["model"], saved, f"undo the edit, {AFRESH}")
     for name, part in state.items():
+        if name not in saved:
+            raise Mistake(f"state has got its {name} since this run began; {AFRESH}")
         if name != "model" and saved[name]:  # a scaler that was off has no state
             try:
                 part.load_state_dict(saved[name])
@@ -56,14 +53,12 @@ def check_same_run(args: Namespace, checksum: int, saved: dict[str, Any]) -> Non
     if saved["args"].keys() - vars(args).keys() - set(flags.FREE):
         raise Mistake(f"{out} has flags of a newer specl or an edited script; {AFRESH}")
 
-    begun = flags.plain(args._defaults) | saved["args"]  # a flag that is new gets its default
-    same_data = saved["checksum"] == checksum
-    idle, changed = flags.idle(Namespace(**begun)), {}
-    for key, new in flags.settings(args).items():
-        old = begun.get(key)
-        has_moved = key in ("dataset", flags.data_key(args.script)) and same_name(old, new)
+    same_data, changed = saved["checksum"] == checksum, {}
+    for key, old in flags.differing(args, saved["args"]).items():
+        is_data = key in ("dataset", flags.data_key(args.script))
+        has_moved = is_data and same_name(old, getattr(args, key))
         follows_data = key in ("batch_size", "epochs") and not same_data  # so name the data
-        if old != new and not (has_moved or follows_data or key in idle):
+        if not (has_moved or follows_data):
             changed[key] = old
     if changed:
         raise Mistake(
@@ -73,6 +68,17 @@ def check_same_run(args: Namespace, checksum: int, saved: dict[str, Any]) -> Non
     if not same_data:
         cause = checkpoints.why_data_differs(saved)
         raise Mistake(f"--out {out} cannot continue: {cause}; {AFRESH}")
+    if weights.have_changed(args.init, saved["init_digest"]):
+        raise Mistake(f"the weights of --init {args.init} have changed since {out} began; {AFRESH}")
+
+
+def check_same_code(out: Path, script: Path, saved: dict[str, Any]) -> None:
+    """Refuse a checkpoint that other code has trained."""
+    if names := edits.edited(saved["code"], edits.record(script, skip=edits.EVALUATION)):
+        raise Mistake(
+            f"you have edited {some(names)} since the run in {out}. Undo the edit, or train"
+            f" again: with --overwrite, or in another --out. {GO_ON}"
+        )
 
 
 def way_back(settings: dict[str, Any], out: str) -> str:
@@ -116,11 +122,9 @@ def same_name(old: Any, new: Any) -> bool:
 
 def read_result(out: Path) -> dict[str, Any]:
     try:
-        result = json.loads((out / "result.json").read_bytes())
-        result["args"]["script"]
+        return checkpoints.upgraded(json.loads((out / "result.json").read_bytes()))
     except (ValueError, LookupError, TypeError) as error:
         raise Mistake(f"{out}/result.json is damaged or not ours; move it away") from error
-    return result
 
 
 def check_unused(out: Path, overwrite: bool) -> None:
@@ -153,46 +157,3 @@ def clear(out: Path) -> None:
     # The checkpoint goes last. If we are interrupted, it shows that the other files are ours.
     for name in sorted(FILES, key=lambda name: name == "checkpoint.pt"):
         (out / name).unlink(missing_ok=True)
-
-
-# ---- Noticing that the code has been edited
-
-
-def code(script: Path) -> dict[str, str]:
-    """specl's version, and a digest of the script and of each top-level file that it uses."""
-    files = [script, *(Path(__file__).parents[1] / name for name in TRAINING + EVALUATION)]
-    digests = {file.name: digest(file.read_bytes()) for file in files if file.is_file()}
-    return {"specl": VERSION} | digests
-
-
-@functools.cache
-def digest(source: bytes) -> str:
-    return flags.digest(repr(code_only(ast.parse(source))))
-
-
-def code_only(node: Any) -> Any:
-    """A syntax tree without its docstrings and without parse_args. It has no comments anyway.
-
-    Empty fields are left out, since each version of Python adds some.
-    """
-    if isinstance(node, list):
-        return [code_only(part) for part in node if not is_ignored(part)]
-    if isinstance(node, ast.AST):
-        fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
-        return type(node).__name__, [(name, code_only(value)) for name, value in fields]
-    return node
-
-
-def is_ignored(node: Any) -> bool:
-    is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return is_docstring or (isinstance(node, ast.FunctionDef) and node.name == "parse_args")
-
-
-def edited(then: dict[str, str], now: dict[str, str]) -> list[str]:
-    """The files that differ between two records of the code. A renamed script is no edit.
-
-    All files differ between two releases, so another release's run counts as unedited.
-    """
-    if then["specl"] != now["specl"]:
-        return []
-    return [name for name in now if now[name] not in then.values()]

@@ -1,5 +1,6 @@
 """A run under way: its folder, its log, its checkpoint and its result."""
 
+import copy
 import json
 import math
 import platform
@@ -23,6 +24,7 @@ from plumbing import (
     devices,
     diagnosis,
     display,
+    edits,
     flags,
     resuming,
     splits,
@@ -55,11 +57,13 @@ class Run:
         views: Sequence[Callable[[Tensor], Tensor]],
         state: dict[str, Any],
     ) -> None:
-        self.args, self.dataset, self.train, self.views = args, dataset, train, views
+        self.args = copy.copy(args)  # the loop may change its own, as in a schedule for tau
+        self.flags = flags.stored(args)
+        self.dataset, self.train, self.views = dataset, train, views
         self.state, self.model, self.out = state, state["model"], Path(args.out)
         self.device = train.x.device
         self.precision = devices.precision_for(self.model, args)
-        self.checksum, self.code = checksum(dataset), resuming.code(Path(script))
+        self.checksum, self.code = checksum(dataset), edits.record(Path(script))
         self.lock = FileLock(self.out / ".lock", timeout=0)  # freed when the process ends
         self.log: list[dict[str, float]] = []  # an entry for each finished epoch
         self.same_code_since = 0  # the first entry of the log that today's code has evaluated
@@ -67,12 +71,14 @@ class Run:
         self.seen = Seen()  # the samples whose labels the network was trained on
         self.unrecorded: int | None = None  # see checkpoints.seen_by
         self.pretrained = False  # whether the backbone is from another program
+        self.init_digest: str | None = None  # of the weights of --init
 
         self.steps = len(train) // args.batch_size  # in an epoch
         self.step = 0  # of this epoch
         self.sums: dict[str, Tensor] = {}  # over this epoch's steps
         self.norms = torch.zeros((), device=self.device)  # the sum of all gradients' norms
         self.saved = -math.inf  # when the checkpoint was last written
+        self.saved_epoch: int | None = None  # the number of epochs in that checkpoint
         self.warned: set[str] = set()
 
         self.convolves = any(isinstance(layer, nn.Conv2d) for layer in self.model.modules())
@@ -80,9 +86,11 @@ class Run:
             raise Mistake(f"--arch {args.arch} needs images, and this is a table: use --arch mlp")
         resuming.check_all_is_saved(state)
         if flags.begun(args):
-            self.resume()
+            self.resume(Path(script))
         elif args.init:
-            self.take_over(weights.initialise(self.model, args.init, args.arch, dataset.classes))
+            saved = weights.initialise(self.model, args.init, args.arch, dataset.classes)
+            self.take_over(saved)
+            self.init_digest = weights.digest(saved["model"])
         if train.y is not None and args.epochs > 0:
             self.seen = self.seen._replace(hashes=splits.record(dataset.train, self.seen.hashes))
 
@@ -102,9 +110,11 @@ class Run:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.lock.release()  # in a notebook, the process outlives the run
-        if isinstance(error, KeyboardInterrupt) and (self.out / "checkpoint.pt").exists():
+        if isinstance(error, KeyboardInterrupt) and self.saved_epoch is not None:
             less = " without --overwrite" if self.args.overwrite else ""
-            error.add_note(f"the same command{less} continues the run")
+            error.add_note(
+                f"the same command{less} continues the run after epoch {self.saved_epoch}"
+            )
 
     # ---- Before the first step
 
@@ -115,27 +125,26 @@ class Run:
         if self.pretrained:  # its statistics are from far more data, and its weights rely on them
             batchnorm.freeze(self.model.backbone)
 
-    def resume(self) -> None:
+    def resume(self, script: Path) -> None:
         saved = checkpoints.read(self.out)
         resuming.check_same_run(self.args, self.checksum, saved)
-        edited = resuming.edited(saved["code"], self.code)
-        if names := ", ".join(name for name in edited if name not in resuming.EVALUATION):
-            raise Mistake(
-                f"you have edited {names} since the run in {self.out}. Undo the edit, or train"
-                f" again: with --overwrite, or in another --out. {resuming.GO_ON}"
-            )
-        is_same_code = not edited and saved["code"]["specl"] == VERSION
-        if saved["code"]["specl"] != VERSION:
+        resuming.check_same_code(self.out, script, saved)
+        is_same_release = saved["code"]["specl"] == VERSION
+        is_same_code = is_same_release and not edits.edited(saved["code"], self.code)
+        if not is_same_release:
             warn(f"{self.out} was begun with another version of specl; --overwrite trains again")
-        self.log = saved["log"]
+        self.log, self.init_digest = saved["log"], saved["init_digest"]
+        self.saved_epoch = self.epoch
         self.same_code_since = saved["same_code_since"] if is_same_code else self.epoch
         self.take_over(saved)
 
         if self.epoch == self.args.epochs and (self.out / "result.json").exists():
-            result = checkpoints.upgraded(resuming.read_result(self.out))
+            result = resuming.read_result(self.out)
             if result["code"]["specl"] != VERSION:
                 resuming.check_old_result(self.out, result, self.dataset, self.seen)
-            if not resuming.edited(result["code"], self.code):  # or else we evaluate again
+            # A source-only run does not train on its targets, so those may have changed.
+            is_same_data = result["data_checksum"] in (None, self.dataset.as_loaded)
+            if is_same_data and not edits.edited(result["code"], self.code):  # else evaluate again
                 self.result = result
                 display.report(result)
                 say(f"this run was already finished; its files are in {self.out}")
@@ -292,9 +301,9 @@ class Run:
                 content[key] = getattr(self, key)
             content["seen"], content["inherited"] = self.seen.hashes, self.args._inherited
             content["fingerprint"] = self.model.fingerprint(self.dataset.shape)
-            content["args"] = flags.stored(self.args)
+            content["args"], content["init_digest"] = self.flags, self.init_digest
             checkpoints.write(self.out / "checkpoint.pt", content)
-        self.saved = time.perf_counter()
+        self.saved, self.saved_epoch = time.perf_counter(), self.epoch
 
     def finish(self, scores: dict[str, Any]) -> dict[str, Any]:
         """Write result.json, print it and return it."""
@@ -302,9 +311,11 @@ class Run:
         evaluating = time.perf_counter() - self.began
         self.result = {
             "format": checkpoints.FORMAT,
-            "args": flags.stored(self.args),
+            "args": self.flags,
             "chosen": self.args._chosen,
             "code": self.code,
+            "data_checksum": self.dataset.as_loaded,
+            "init_digest": self.init_digest,
             "versions": {
                 "specl": VERSION,
                 "python": platform.python_version(),

@@ -1,5 +1,6 @@
 """Putting stored weights into a network: a run's own, or those of --init."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,6 +68,23 @@ def tensors(content: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Te
             yield from tensors(value, f"{prefix}{key}.")
         elif torch.is_tensor(value):
             yield f"{prefix}{key}", value
+
+
+def digest(weights: dict[str, Tensor]) -> str:
+    """Text that changes when any of these weights does."""
+    state = hashlib.sha256()
+    for tensor in weights.values():
+        state.update(tensor.detach().flatten().contiguous().view(torch.uint8).numpy().data)
+    return state.hexdigest()[:16]
+
+
+def have_changed(init: str | None, then: str | None) -> bool:
+    """Whether --init now holds weights with another digest. Weights that are gone do not count."""
+    if not (init and then):
+        return False
+    path = Path(init).expanduser()
+    is_there = path.is_file() or (path / "checkpoint.pt").is_file()
+    return is_there and digest(read(path)["model"]) != then
 
 
 def initialise(model: Any, init: str, arch: str, classes: list[str]) -> dict[str, Any]:

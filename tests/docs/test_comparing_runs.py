@@ -14,13 +14,13 @@ from helpers import QUICK, ROOT, call, on_images, refusal, run, save_images, tra
 from PIL import Image
 
 import train_ssl
-from plumbing import flags, resuming
+from plumbing import edits, flags
 
 pytest.importorskip("matplotlib")
 
 from experiments import methods, run_figures  # noqa: E402
 
-TODAY = resuming.code(ROOT / "train_ssl.py")
+TODAY = edits.record(ROOT / "train_ssl.py")
 
 
 def fake(command, linear=50, new_flags=None, **more):
@@ -108,7 +108,10 @@ def test_curves_show_the_mean_over_seeds_with_accuracy_first_and_each_loss_on_it
     knn, spectral, infonce, _ = run_figures.draw_curves(gathered()).axes
     assert "kNN" in knn.get_title() and list(knn.lines[0].get_ydata()) == [60, 61, 62]
     assert knn.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(62 + 8**0.5)
-    assert [ax.lines[0].get_ydata()[0] for ax in (spectral, infonce)] == [1 - 10, 1]  # less μτ²
+    assert [ax.lines[0].get_ydata()[0] for ax in (spectral, infonce)] == [
+        1,
+        1,
+    ]  # as they were logged
     colours = [line.get_color() for line in knn.lines]
     assert colours == [spectral.lines[0].get_color(), infonce.lines[0].get_color()]
 

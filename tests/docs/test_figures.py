@@ -12,6 +12,7 @@ from PIL import Image
 pytest.importorskip("matplotlib")
 
 from experiments import figures, wrong_labels  # noqa: E402
+from plumbing.errors import Mistake  # noqa: E402
 
 
 def python(*args, cwd=ROOT):
@@ -48,6 +49,9 @@ def test_the_demonstration_sets_the_formula_beside_runs_of_the_real_script(monke
     assert f"| 0.90 | {plain['r2']:.2f} | {plain['class_mean']:.2f} |" in said.out
     assert "raise --tau or --mu" in said.err and "--lr" not in said.err
     assert Image.open("runs/wrong-labels/wrong_labels.png").width > 1000
+    Image.new("RGB", (4, 4)).save("runs/wrong-labels/wrong_labels.png")
+    with pytest.raises(Mistake, match="a file of yours"):
+        wrong_labels.main(["--limit", "1024", "--batch-size", "64", "--precision", "fp32"])
 
 
 def test_without_matplotlib_one_line_says_what_to_install():

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, finish, posix, refusal, run, start
 
 from experiments import tables
-from plumbing import VERSION
+from plumbing import VERSION, flags
 
 PAPER = json.loads((ROOT / "experiments/paper.json").read_bytes())
 
@@ -23,6 +23,11 @@ def planned(command):
     """The settings of each command of a dry run, as its script reads them."""
     lines = [shlex.split(line) for line in reproduce(f"{command} --dry-run").stdout.splitlines()]
     return [importlib.import_module(Path(file).stem).parse_args(argv) for _, file, *argv in lines]
+
+
+def save_result(out, result):
+    Path(out).mkdir(parents=True)
+    Path(out, "result.json").write_text(json.dumps(result))
 
 
 @pytest.mark.parametrize("scale", ["paper", "laptop"])
@@ -56,9 +61,8 @@ def test_tables_share_runs_and_filters_choose_among_them():
 def test_an_average_is_over_the_papers_six_pairs_and_missing_runs_leave_gaps():
     keys = [key for _, key in tables.table("2", laptop=False).columns.values()]
     for args, value in zip(planned("2 --tau 0.1 --seed 0 1"), [60, 62], strict=True):
-        Path(args.out).mkdir(parents=True)
         pairs = dict.fromkeys(keys, value) | {"usps->svhn": 0}
-        Path(args.out, "result.json").write_text(json.dumps({"pairs": pairs}))
+        save_result(args.out, {"args": flags.stored(args), "pairs": pairs})
     text = reproduce("2 --report").stdout
     assert "61.00 ± 1.41 [2] (paper 76.60) |\n" in text and "| τ = 0 | – (paper 88.10)" in text
     assert "paper" not in reproduce("2 --report --scale laptop").stdout
@@ -78,14 +82,28 @@ def test_a_table_is_run_by_the_real_script_and_only_once():
 
 def test_a_run_from_before_an_edit_is_marked_and_overwrite_runs_it_again():
     command = "8 --scale laptop --tau 0 --seed 0"
-    untrained, trained = (Path(args.out) for args in planned(command))
-    for folder, version in (untrained, "0.2.0"), (trained, VERSION), (Path("runs/other"), None):
-        folder.mkdir(parents=True)
-        result = {"linear": 50, "code": {"specl": version, "specl.py": "before"}}
-        (folder / "result.json").write_text(json.dumps(result) if version else "not JSON")
+    for args, version in zip(planned(command), ["0.2.0", VERSION], strict=True):
+        code = {"specl": version, "train_ssl.py": "before"}
+        save_result(args.out, {"args": flags.stored(args), "linear": 50, "code": code})
+    save_result("runs/other", "no result")
     text = reproduce(command).stdout
     assert "| untrained | 50.00 |" in text and "| τ = 0 | 50.00 (stale) |" in text
     assert planned(command) == [] and len(planned(f"{command} --overwrite")) == 2
+
+
+def test_a_run_fills_no_row_of_another_tau_after_the_default_has_changed(monkeypatch):
+    args = planned("8 --scale laptop --tau 0.5 --seed 0")[1]
+    save_result(args.out, {"args": flags.stored(args), "linear": 50})
+    assert "| τ = 0.5 | 50.00 |" in reproduce("8 --scale laptop --seed 0 --report").stdout
+
+    add = flags.Parser.add
+
+    def with_another_default(parser, flag, default, *rest, **options):
+        add(parser, flag, 0.1 if (flag, default) == ("--tau", 0.5) else default, *rest, **options)
+
+    monkeypatch.setattr(flags.Parser, "add", with_another_default)
+    assert planned("8 --scale laptop --tau 0.1 --seed 0")[1].out == args.out
+    assert "| τ = 0.1 | – |" in reproduce("8 --scale laptop --tau 0.1 --seed 0 --report").stdout
 
 
 @pytest.mark.parametrize(

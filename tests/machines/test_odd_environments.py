@@ -51,8 +51,12 @@ def test_ctrl_c_promises_only_what_holds():
     flags = [*on_images("train_ssl"), "--out", "out"]
     for epoch, more, promise in [
         (0, [], ""),
-        (1, [], ": the same command continues the run"),
-        (1, ["--overwrite"], ": the same command without --overwrite continues the run"),
+        (1, [], ": the same command continues the run after epoch 1"),
+        (
+            1,
+            ["--overwrite"],
+            ": the same command without --overwrite continues the run after epoch 1",
+        ),
     ]:
         with interrupted_after(epoch):
             assert run("train_ssl", *flags, *more).stderr == f"\ninterrupted{promise}\n"

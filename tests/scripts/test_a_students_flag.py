@@ -22,7 +22,7 @@ def test_it_does_not_stop_the_runs_begun_without_it():
     with interrupted_after(1):
         run(with_flag("pass"), *flags)
     script = with_flag('add("--gamma", 2, "")')
-    assert "add --gamma 2 " in run(script, *flags, "--gamma", 3).stderr
+    assert "leave out --gamma" in run(script, *flags, "--gamma", 3).stderr
     assert "continuing" in run(script, *flags).stdout
 
 

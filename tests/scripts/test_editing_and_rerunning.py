@@ -14,7 +14,7 @@ from helpers import ROOT, SCRIPTS, call, interrupted_after, on_images, refusal, 
 import model
 import probe
 import train_ssl
-from plumbing import VERSION, resuming
+from plumbing import VERSION, edits
 
 
 def words(script, *more):
@@ -80,7 +80,7 @@ for more in [], {mine.split()}, ["--loss", "forgotten", "--overwrite"]:
         print(repr(error))
 """
     said = call(sys.executable, "-c", program)
-    assert "edited train_ssl.py, model.py, augment.py since" in said and "--overwrite" in said
+    assert "edited train_ssl.py, augment.py, model.py since" in said and "--overwrite" in said
     assert said.count("test accuracy") == said.count("\naccuracy") == 1
     assert "criterion has no branch for --loss forgotten" in said
 
@@ -147,8 +147,8 @@ def test_only_a_change_to_what_is_computed_is_an_edit(old, new, is_edit):
     records = []
     for source in SOURCE, SOURCE.replace(old, new):
         Path("mine.py").write_bytes(source.encode())
-        records.append(resuming.code(Path("mine.py")))
-    assert resuming.edited(*records) == ["mine.py"] * is_edit
+        records.append(edits.record(Path("mine.py")))
+    assert edits.edited(*records) == [str(Path("mine.py").resolve())] * is_edit
 
 
 @pytest.mark.parametrize("stop", [1, None], ids=["interrupted", "finished"])
@@ -180,8 +180,9 @@ def test_the_last_five_epochs_are_averaged_only_if_one_code_evaluated_them(
     flags = [*on_images("train_noisy"), "--epochs", 6, "--limit", 16]
     with interrupted_after(stop):
         run("train_noisy", *flags, "--out", "out")
-    edited = resuming.code(ROOT / "train_noisy.py") | {"classifiers.py": "edited"}
-    monkeypatch.setattr(resuming, "code", lambda script: edited)
+    read = edits.read
+    edited = {ROOT / "classifiers.py": ("edited", [])}
+    monkeypatch.setattr(edits, "read", lambda file: edited.get(file) or read(file))
     with interrupted_after(4):  # a second interruption does not make the run forget the edit
         run("train_noisy", *flags, "--out", "out")
     assert ("last5_mean" in train("train_noisy", *flags)) == has_mean

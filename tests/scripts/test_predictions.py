@@ -14,7 +14,6 @@ from PIL import Image
 import classifiers
 import evaluate
 import probe
-import your_data
 from model import Encoder
 from plumbing import probe_io
 from plumbing.dataset import Split, check_size
@@ -222,9 +221,7 @@ def test_features_are_computed_a_block_at_a_time(monkeypatch):
     new = save_images("new.npz", 200, seed=3)
     whole, sizes, embed = predict(new)[0], [], evaluate.embed
     monkeypatch.setattr(probe_io, "BLOCK", 70)
-    monkeypatch.setattr(
-        your_data, "embed", lambda model, x: sizes.append(len(x)) or embed(model, x)
-    )
+    monkeypatch.setattr(probe, "embed", lambda model, x: sizes.append(len(x)) or embed(model, x))
     columns = probe.main(["--checkpoint", "out", "--predict", new, "--out", "blocks.csv"])
     assert max(sizes) == 70 and columns["label"] == [row["label"] for row in whole]
 

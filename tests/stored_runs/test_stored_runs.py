@@ -18,6 +18,7 @@ from model import Encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is unfinished")
 STORED = ROOT / "tests/stored_runs"
+RELEASES = ["0.3.0", "0.4.0", "0.5.0"]
 FLAGS = "--limit 64 --image-size 8 --arch mlp --width 2 --depth 1 --batch-size 32 --epochs 2"
 
 
@@ -60,7 +61,7 @@ def test_a_fast_run_of_0_2_0_gives_the_same_features_and_is_continued():
 
 
 @pytest.mark.parametrize("name", ["interrupted", "finished"])
-@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+@pytest.mark.parametrize("release", RELEASES)
 def test_a_run_of_a_release_gives_the_same_features(release, name):
     shutil.copytree(STORED / release / name, "out")
     assert run("probe", "--checkpoint", "out", "--export", "f.npz").stderr == ""
@@ -69,7 +70,7 @@ def test_a_run_of_a_release_gives_the_same_features(release, name):
         np.testing.assert_allclose(features, np.load("out/features.npy"), atol=1e-5)
 
 
-@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+@pytest.mark.parametrize("release", RELEASES)
 def test_an_interrupted_run_of_a_release_is_continued(release):
     shutil.copytree(STORED / release / "interrupted", "out")
     (first,) = log()
@@ -78,7 +79,7 @@ def test_an_interrupted_run_of_a_release_is_continued(release):
     assert log()[0] == first and len(log()) == 2
 
 
-@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+@pytest.mark.parametrize("release", RELEASES)
 def test_a_finished_run_of_a_release_prints_its_result_and_is_left_as_it_is(release):
     shutil.copytree(STORED / release / "finished", "out")
     before = snapshot("out")
@@ -99,3 +100,9 @@ def test_a_tables_run_of_0_3_0_gives_the_same_features_and_is_continued():
     advised = line.partition("add ")[2].partition(". ")[0]
     assert "continuing" in run("train_sup", *flags.split(), *advised.split()).stdout
     assert len(log()) == 2
+
+
+def test_a_run_of_0_5_0_that_began_from_another_is_continued_with_what_it_inherited():
+    shutil.copytree(STORED / "0.5.0/tuned", "out")
+    flags = "--limit 64 --batch-size 32 --epochs 2 --precision fp32 --init finished --out out"
+    assert "continuing" in run("train_ssl", *flags.split()).stdout and len(log()) == 2

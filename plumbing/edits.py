@@ -1,0 +1,129 @@
+"""A record of a run's code, by which we notice that the code has been edited."""
+
+import ast
+import functools
+import os
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from plumbing import VERSION, flags
+
+CLONE = Path(__file__).resolve().parents[1]
+EVALUATION = ("evaluate.py", "classifiers.py")  # an edit to these does not change the weights
+Record = dict[str, str]  # specl's version, the script's digest, and then each other file's
+Import = tuple[int, str]  # the number of dots that it begins with, and the name after them
+
+
+def record(script: Path, skip: Collection[str] = ()) -> Record:
+    """The script, and each file beside it or in the clone that its imports reach.
+
+    The files in skip are left out, and so are the files that only they import.
+    """
+    script = script.resolve()
+    folders = [script.parent, CLONE, *added_to_the_path()]
+    files = {script: name_of(script, beside=None)}
+    for file in (queue := [script]):
+        for imported in imports_of(file, folders):
+            if imported not in files and (name := name_of(imported, script.parent)) not in skip:
+                files[imported] = name
+                queue.append(imported)
+    return {"specl": VERSION} | {name: read(file)[0] for file, name in files.items()}
+
+
+def edited(then: Record, now: Record) -> list[str]:
+    """The files that differ between two records. A renamed script is no edit.
+
+    All files differ between two releases, so another release's run counts as unedited.
+    """
+    if then["specl"] != now["specl"] or len(then) == 1:
+        return []
+    renamed = then | {script_of(now): then[script_of(then)]}
+    return [name for name in now if now[name] != renamed.get(name)]
+
+
+def is_stale(then: Record) -> bool:
+    """Whether a file of this record has been edited since. A file that is gone does not count."""
+    if then["specl"] != VERSION or len(then) == 1:
+        return False
+    folders = (CLONE / script_of(then)).parent, CLONE
+    for name in then.keys() - {"specl"}:
+        today = [read(folder / name)[0] for folder in folders if (folder / name).is_file()]
+        if today and then[name] not in today:
+            return True
+    return False
+
+
+def script_of(code: Record) -> str:
+    return list(code)[1]
+
+
+def name_of(file: Path, beside: Path | None) -> str:
+    """A file's name in a record: its path from the clone, or else from the script's folder."""
+    for folder in CLONE, beside:
+        if folder and file.is_relative_to(folder):
+            return file.relative_to(folder).as_posix()
+    return str(file)
+
+
+# ---- Following the imports
+
+
+def added_to_the_path() -> list[Path]:
+    """The clone's folders in sys.path, as after sys.path.append("src"), but not those of .venv."""
+    folders = [Path(entry).resolve() for entry in sys.path]
+    python = Path(sys.prefix).resolve()
+    return [f for f in folders if f.is_relative_to(CLONE) and not f.is_relative_to(python)]
+
+
+def imports_of(file: Path, folders: list[Path]) -> Iterator[Path]:
+    """The files in these folders that a file imports. Importing a.b runs both a and a.b."""
+    for dots, name in read(file)[1]:
+        places = folders if dots == 0 else file.parents[dots - 1 : dots]
+        parts = name.split(".")
+        for module in ("/".join(parts[: n + 1]) for n in range(len(parts))):
+            forms = [f"{module}/__init__.py", f"{module}.py"]
+            candidates = [place / form for place in places for form in forms]
+            if found := next(filter(os.path.isfile, candidates), None):
+                yield found
+
+
+def read(file: Path) -> tuple[str, list[Import]]:
+    """A digest of what a file computes, and its imports."""
+    return parsed(file.read_bytes() if os.access(file, os.R_OK) else b"")
+
+
+@functools.cache
+def parsed(source: bytes) -> tuple[str, list[Import]]:
+    try:
+        tree = ast.parse(source)
+        digest = flags.digest(repr(code_only(tree)))
+    except (SyntaxError, ValueError, RecursionError):  # then every byte counts
+        return flags.digest(repr(source)), []
+    imports = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [(0, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):  # in `from a import b`, b can be a file too
+            package = f"{node.module}." if node.module else ""
+            imports += [(node.level, package + alias.name) for alias in node.names]
+    return digest, imports
+
+
+def code_only(node: Any) -> Any:
+    """A syntax tree without its docstrings and without parse_args. It has no comments anyway.
+
+    Empty fields are left out, since each version of Python adds some.
+    """
+    if isinstance(node, list):
+        return [code_only(part) for part in node if not is_ignored(part)]
+    if isinstance(node, ast.AST):
+        fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
+        return type(node).__name__, [(name, code_only(value)) for name, value in fields]
+    return node
+
+
+def is_ignored(node: Any) -> bool:
+    is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_docstring or (isinstance(node, ast.FunctionDef) and node.name == "parse_args")
