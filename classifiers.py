@@ -144,16 +144,19 @@ def softmax_regression(
     return start + directions @ move.detach()
 
 
-def cross_validated(f: Tensor, y: Tensor, r: int, report: Report = silent) -> Tensor:
+def cross_validated(
+    f: Tensor, y: Tensor, r: int, groups: Tensor, report: Report = silent
+) -> Tensor:
     """Scores for the training samples themselves, each from a linear probe fitted without it.
 
-    f must hold no sample twice, since the probe would learn a sample's label from its copy.
+    groups numbers the distinct samples from 0. Equal samples are left out together, since the
+    probe would learn a sample's label from its copy.
     """
     scores = f.new_empty(len(f), r)
-    order = torch.randperm(len(f), generator=torch.Generator().manual_seed(0)).to(f.device)
-    folds = order.chunk(FOLDS)
-    for i, fold in enumerate(folds):
-        rest = torch.cat(folds[:i] + folds[i + 1 :])
+    order = torch.randperm(int(groups.max()) + 1, generator=torch.Generator().manual_seed(0))
+    for chosen in order.chunk(FOLDS):
+        is_left_out = torch.isin(groups, chosen)
+        fold, rest = (rows.nonzero()[:, 0].to(f.device) for rows in (is_left_out, ~is_left_out))
         scores[fold] = linear(f[rest], y[rest], f[fold], r, report)
         # If the probe never saw a sample's class, keep that sample's label, at low confidence.
         alone = fold[y[rest].bincount(minlength=r)[y[fold]] == 0]

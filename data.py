@@ -6,6 +6,7 @@ A recipe leaves some defaults open for your own data. your_data.py chooses them.
 import os
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -236,7 +237,7 @@ def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
         return arrays.read(Path(name), size, limit, ranges)
 
     # The other data sets are folders of image files.
-    subfolders = 0
+    held_out = None
     if name == "mnist-m":
         folder = root / "mnist_m"
         train, test, classes = mnist_m(folder)
@@ -249,11 +250,12 @@ def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
     else:  # the user's folder
         folder = Path(name)
         folders.keep_out(folder, {"--data-dir": str(root), "--out": args.out})
-        train, test, classes, subfolders = folders.layout(folder)
+        look = partial(images.look_at, folder, size=size, limit=limit, data_dir=root)
+        train, test, classes, held_out = folders.layout(folder, look)
     dataset = images.read(
         name, folder, train, test, classes, size=size, limit=limit, data_dir=root, white=white
     )
-    return replace(dataset, subfolders=subfolders)
+    return replace(dataset, held_out=held_out)
 
 
 def all_samples(dataset: Dataset) -> Split:

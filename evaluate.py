@@ -1,7 +1,7 @@
 """The paper's evaluation: freeze the network, fit a classifier on its features, and test that.
 
 The training scripts call accuracies (B.3, B.6) or transfer (B.4) when they end. The classifiers
-are in classifiers.py. splits.unseen leaves out the test samples that are copies of training ones.
+are in classifiers.py. scoring.scored leaves out the test samples that are copies of training ones.
 """
 
 import statistics
@@ -18,12 +18,12 @@ import classifiers
 import data
 from classifiers import Classifier, accuracy, class_means, knn, neighbours
 from model import Encoder
-from plumbing import devices, display, splits
+from plumbing import devices, display, scoring
 from plumbing.dataset import Dataset, Split, floats, random_part
 from plumbing.display import live
 from plumbing.domains import sources_and_targets
 from plumbing.errors import Mistake, is_main
-from plumbing.splits import Seen
+from plumbing.scoring import Seen
 
 KNN_QUERIES = 60_000  # kNN is slow on large data, so it gets at most this many test samples
 BothSplits = tuple[Tensor, Tensor]  # the training samples' features, and the test samples'
@@ -98,10 +98,10 @@ def score(
     model: Encoder, dataset: Dataset, features: BothSplits, seen: Seen, kind: str
 ) -> dict[str, Any]:
     """What accuracies returns, given the features and the kind of classifier."""
-    rows = splits.unseen(dataset.test, dataset, seen)
+    rows, problem = scoring.scored(dataset.test, dataset, seen)
     left_out = len(dataset.test) - len(rows)
-    if len(rows) == 0:
-        return {"test_size": 0, "left_out": left_out}
+    if problem:
+        return {"test_size": 0, "left_out": left_out, "no_accuracy": problem}
 
     f, f_test = features[0], features[1][torch.from_numpy(rows)]
     y, y_test = dataset.train.labels.to(f.device), dataset.test.labels[rows]
@@ -136,11 +136,13 @@ def transfer(
 ) -> dict[str, Any]:
     """Fit a classifier on each source, and test it on every domain that has test labels."""
     plan, kind = sources_and_targets(domains, args.source), choose_classifier(model, args)
-    f_test = {name: embed(model, d.test) for name, d in domains.items() if d.has_test_labels}
+    all_targets = set().union(*plan.values())
+    as_target = {name: scoring.as_target(domains[name]) for name in all_targets}
+    f_test = {name: embed(model, test) for name, test in as_target.items() if test.has_labels}
     # The mismatch needs no labels, so it is measured on each target's training samples.
     f_target = {
         name: embed(model, random_part(data.all_samples(domains[name]), 10_000))
-        for name in set().union(*plan.values())
+        for name in all_targets
     }
 
     found: dict[str, dict] = {"pairs": {}, "sources": {}, "mismatch": {}, "left_out": {}}
@@ -148,15 +150,20 @@ def transfer(
     for source, targets in plan.items():
         f = embed(model, domains[source].train)
         classify = fit_classifier(kind, model, domains[source], f)
-        for name in f_test:
-            pair, test = f"{source}->{name}", domains[name].test
-            scores = classify(f_test[name]).cpu()
-            rows = splits.unseen(test, domains[source], seen)
+        for name, domain in domains.items():
+            pair, test = f"{source}->{name}", domain.test if name == source else as_target[name]
+            if domain.leak or not test.has_labels:
+                continue
+            rows, problem = scoring.scored(test, domains[source], seen)
+            if problem:
+                found.setdefault("no_accuracy", {})[pair] = problem
+                continue
             if len(rows) < len(test):
                 found["left_out"][pair] = len(test) - len(rows)
-            if len(rows) > 0 and name == source:
+            scores = classify(embed(model, test) if name == source else f_test[name]).cpu()
+            if name == source:
                 found["sources"][source] = accuracy(scores[rows], test.labels[rows])
-            elif len(rows) > 0:
+            else:
                 found["pairs"][pair] = accuracy(scores[rows], test.labels[rows])
                 tests[name] = describe_test(test.labels[rows])
         for name in targets:
@@ -202,7 +209,7 @@ def watch(model: Encoder, dataset: Dataset, seen: Seen, epoch: int, every: int) 
     """--eval-every: the kNN test accuracy, if it is due after this epoch."""
     if not (every and (epoch + 1) % every == 0 and is_main() and dataset.testable):
         return {}
-    test = dataset.test[splits.unseen(dataset.test, dataset, seen)]
+    test = dataset.test[scoring.scored(dataset.test, dataset, seen).rows]
     if len(test) == 0:
         return {}
     f, f_test = embed(model, dataset.train), embed(model, test)

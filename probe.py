@@ -23,7 +23,7 @@ from plumbing import checkpoints, devices, display, probe_io, weights
 from plumbing.dataset import Dataset, checksum, union
 from plumbing.display import live
 from plumbing.errors import Mistake, is_main, launch, say, warn
-from plumbing.splits import Seen
+from plumbing.scoring import Seen
 
 # ---- A run's network and its data
 
@@ -57,7 +57,7 @@ def reopen(checkpoint: dict[str, Any], args: Namespace, as_domains: bool) -> Reo
         dataset, is_own = load(checkpoint, args)
         domains, trained_on = {}, dataset
     probe_io.check_white(dataset, args)
-    return Reopened(dataset, domains, checkpoints.seen_by(checkpoint, trained_on), is_own)
+    return Reopened(dataset, domains, probe_io.seen_by(checkpoint, trained_on, args), is_own)
 
 
 def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:
@@ -119,14 +119,14 @@ def predict(
 
     # A classifier can memorise the labels that it was fitted on, also the wrong ones. The linear
     # probe does so only if it has few samples for each feature.
-    distinct, rows = probe_io.distinct(dataset.train, new)
+    groups, rows = probe_io.equal_rows(dataset.train, new)
     is_copy = rows >= 0  # of a training sample
-    copies = 0 if dataset.twins else int(is_copy.sum())  # rows that recur by chance are no copies
-    if copies and (kind != "linear probe" or len(distinct) < classifiers.FOLDS):
+    copies, distinct = int(is_copy.sum()), int(groups.max()) + 1
+    if copies and (kind != "linear probe" or distinct < classifiers.FOLDS):
         warn(f"the classifier was fitted on {copies:,} of these samples, and may repeat errors")
-    elif copies and len(distinct) < SAMPLES_PER_FEATURE * f.shape[1]:
-        y, r = dataset.train.y[distinct].to(f.device), len(dataset.classes)
-        scores = classifiers.cross_validated(f[distinct], y, r, live).cpu()
+    elif copies and distinct < SAMPLES_PER_FEATURE * f.shape[1]:
+        y, r = dataset.train.y.to(f.device), len(dataset.classes)
+        scores = classifiers.cross_validated(f, y, r, groups, live).cpu()
         confidence[is_copy], labels[is_copy] = scores[rows[is_copy]].softmax(dim=1).max(dim=1)
         live("")
         if seen.hashes is None:

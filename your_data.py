@@ -17,7 +17,7 @@ import augment
 import classifiers
 import data
 from model import pooled
-from plumbing import arrays, checkpoints, diagnosis, flags, weights
+from plumbing import arrays, checkpoints, copies, diagnosis, flags, weights
 from plumbing.dataset import Scaling, Split, fit_batch_size, floats
 from plumbing.devices import gather
 
@@ -104,12 +104,15 @@ def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> d
 
     A view that erases the label, such as a mirrored arrow, makes wrong connections in the graph.
     """
+    labelled, fifths = copies.in_fifths(labelled)  # so that no image is judged by its copy
     with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
         torch.default_generator.manual_seed(0)
         draws = []
         for _ in range(3):  # one draw is noisy, so we average three
             rows = balanced_rows(labelled.labels)
-            draws.append(errors_after(changes, labelled, rows))
+            folds = torch.from_numpy(fifths)[rows]
+            folds = torch.where(folds >= 0, folds, torch.arange(len(rows)) % 5)
+            draws.append(errors_after(changes, labelled, rows, folds))
     # All processes take rank 0's result, so they agree.
     of_each_process = gather(torch.stack(draws).mean(dim=0)[None].to(device)).cpu()
     plain, *changed = of_each_process[0].tolist()
@@ -123,7 +126,7 @@ def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> d
 
 
 @torch.no_grad()
-def errors_after(changes: list[str], labelled: Split, rows: Tensor) -> Tensor:
+def errors_after(changes: list[str], labelled: Split, rows: Tensor, folds: Tensor) -> Tensor:
     """A quick classifier's errors in percent: on the images as they are, then after each change."""
     y = labelled.labels[rows]
     small = [F.interpolate(floats(labelled.x[part]), 20, mode="area") for part in rows.split(50)]
@@ -139,7 +142,7 @@ def errors_after(changes: list[str], labelled: Split, rows: Tensor) -> Tensor:
         f = (f - f.mean(dim=0)) / (f.std(dim=0) + 1e-6)
         wrong = 0
         for fold in range(5):  # each fifth is classified by a fit on the other four
-            held = torch.arange(len(y)) % 5 == fold
+            held = folds == fold
             classify = classifiers.fit_ridge(f[~held], y[~held], r=int(y.max()) + 1, eta=0.1)
             wrong += int((classify(f[held]).argmax(dim=1) != y[held]).sum())
         errors.append(100 * wrong / len(y))

@@ -23,7 +23,7 @@ from evaluate import embed  # noqa: E402
 from experiments.methods import differences, read_runs  # noqa: E402
 from experiments.plotting import COLOURS, Figure, figure, save, tidy  # noqa: E402
 from experiments.results import Result, can_average, markdown  # noqa: E402
-from plumbing import checkpoints, devices, flags, probe_io, splits  # noqa: E402
+from plumbing import checkpoints, devices, flags, probe_io, scoring  # noqa: E402
 from plumbing.dataset import Dataset, Split  # noqa: E402
 from plumbing.errors import Mistake, launch  # noqa: E402
 
@@ -42,8 +42,11 @@ def data_of(checkpoint: dict[str, Any]) -> tuple[Dataset, Split]:
     test = source.test
     if domains:
         source = domains.pop(args.source)
-        (test,) = (target.test for target in domains.values())
-    return source, test[splits.unseen(test, source, seen)]
+        (test,) = map(scoring.as_target, domains.values())
+    rows, problem = scoring.scored(test, source, seen)
+    if problem:
+        raise Mistake(f"a run has no accuracy: {problem}")
+    return source, test[rows]
 
 
 def sgd_probes(f: Tensor, source: Dataset, f_test: Tensor, test: Split) -> list[float]:

@@ -12,10 +12,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from plumbing.copies import THUMBNAIL, Looks, distinct, hashes, looks_of
 from plumbing.dataset import MAX_BYTES, Dataset, Listing, Split, assemble, check_size, sample
 from plumbing.errors import Mistake, one_line, say, some, warn
 from plumbing.images import OVERSHOOT, WHITES, smallest_white, square
-from plumbing.splits import number_classes, twins_by_chance
+from plumbing.splits import hold_out, number_classes
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 EXPORTED = ("files_", "rows_")  # the further arrays in a file from probe.py --export
@@ -146,16 +147,20 @@ def build(
             listings[split] = Listing(np.arange(len(x)), y)
     blank = blank_labels(source, [part.y for part in listings.values() if part.y is not None])
     train, test, classes = number_classes(source, listings["train"], listings.get("test"), blank)
+    x_train, held_out = arrays["x_train"], None
+    counters = row_numbers(x_train) if x_train.ndim == 2 else []
+    if "test" not in listings and classes:
+        held, held_out = hold_out(train, look_at(x_train, train[~train.unlabelled], counters))
+        train, test = train[~held], train[held]
     train = sample(train, limit)
-    x_train = arrays["x_train"]
     parts = (x_train, train), (arrays["x_test"] if "test" in listings else x_train, test)
 
     if x_train.ndim > 2:
         check_size(source, len(train) + len(test), (3, size, size))
         first, second = (resized(x, listing, size) for x, listing in parts)
-        return assemble(first, second, classes)
+        return assemble(first, second, classes, held_out=held_out)
 
-    counters, leak = row_numbers(x_train), ""
+    leak = ""
     if ranges is None:
         ranges = torch.from_numpy(measure(source, x_train[train.ids]))
         ranges[1, counters] = ranges[0, counters]  # so that these columns count as constant
@@ -166,10 +171,14 @@ def build(
     if in_use := [j for j in counters if ranges[1, j] > ranges[0, j]]:
         leak = f"the network reads column {some(in_use)}, whose row numbers can give labels away"
     first, second = (part.filled(scaled(x, part.ids, ranges.numpy()), None) for x, part in parts)
-    dataset = assemble(first, second, classes, ranges=ranges, leak=leak)
-    if dataset.train.y is not None:
-        dataset.twins = twins_by_chance(dataset.train.x.numpy())
-    return dataset
+    return assemble(first, second, classes, ranges=ranges, leak=leak, held_out=held_out)
+
+
+def look_at(x: np.ndarray, listing: Listing, counters: list[int]) -> Looks:
+    """The looks of these samples. Rows that differ only in their row numbers are equal."""
+    if x.ndim > 2:
+        return looks_of(resized(x, listing, THUMBNAIL).x.numpy())
+    return Looks(hashes(np.delete(x, counters, axis=1) if counters else x)[listing.ids])
 
 
 def check_values(source: str, key: str, x: np.ndarray) -> None:
@@ -266,15 +275,16 @@ def measure(source: str, x: np.ndarray) -> np.ndarray:
 def row_numbers(x: np.ndarray) -> list[int]:
     """The columns that number the rows. In a table that was sorted by label, they tell the label.
 
-    Such a column has whole numbers, and none twice. So may a measurement, but only if its range
-    is wide. This also finds the numbers of rows that were shuffled, or of which some were dropped.
+    In the distinct rows, such a column has whole numbers, and none twice. So may a measurement, but
+    only if its range is wide. This also finds the numbers of rows that were shuffled or thinned.
     """
-    found, pairs = [], len(x) * (len(x) - 1) / 2
+    rows = distinct(hashes(x))
+    found, pairs = [], len(rows) * (len(rows) - 1) / 2
     for j in range(x.shape[1]):
-        column = x[:, j].astype(np.float64)
-        if (column % 1 == 0).all() and len(np.unique(column)) == len(x):
+        column = x[rows, j].astype(np.float64)
+        if (column % 1 == 0).all() and len(np.unique(column)) == len(rows):
             repeats_by_chance = pairs / (np.ptp(column) + 1)
-            counts_up = len(x) >= 5 and (np.diff(column) == 1).all()
+            counts_up = len(rows) >= 5 and (np.diff(column) == 1).all()
             if repeats_by_chance > 10 or counts_up:
                 found.append(j)
     return found if len(found) < x.shape[1] else []  # all of them: the values are ranks

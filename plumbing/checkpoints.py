@@ -9,9 +9,9 @@ import torch
 
 from plumbing import VERSION
 from plumbing.dataset import Dataset, checksum
-from plumbing.errors import Mistake, warn
+from plumbing.errors import Mistake
 from plumbing.files import atomic
-from plumbing.splits import Seen
+from plumbing.scoring import Seen
 
 FORMAT = 1
 KEYS = {"args", "model", "shape", "classes", "ranges", "checksum", "log"}
@@ -20,9 +20,10 @@ KEYS |= {"optimizer", "schedule", "scaler"}
 LATER_FLAGS: dict[str, Any] = dict(recipe="paper", optimizer="sgd", init=None, overwrite=False)
 LATER_FLAGS |= dict(view_scale=1.0, blur=True, recolour=True, alpha=0.9, rho=0.1, sigma=0.1)
 # The keys that it can lack. Run explains most. inherited holds the defaults that --init brought.
+# knows_copies is False for a release before 0.6.0, whose test splits took no notice of copies.
 # chose_white is False for a release before 0.4.0, whose white was 65535 for all data.
 LATER_KEYS: dict[str, Any] = dict(seen=None, unrecorded=None, same_code_since=0, chose_white=True)
-LATER_KEYS |= dict(inherited={}, pretrained=False, init_digest=None)
+LATER_KEYS |= dict(inherited={}, pretrained=False, init_digest=None, knows_copies=False)
 LATER_IN_RESULT: dict[str, Any] = dict(data_checksum=None, init_digest=None)
 
 
@@ -102,14 +103,13 @@ def seen_by(checkpoint: dict[str, Any], dataset: Dataset) -> Seen:
     Releases before 0.4.0 kept no record of them. So for such a run, we can rule out that it
     trained on a test label only if the data is exactly the same as then.
     """
-    unrecorded = checkpoint["unrecorded"]
-    is_complete = unrecorded is None or unrecorded == checksum(dataset)
-    if not is_complete:
-        warn(
-            "there is no accuracy: a specl before 0.4.0 trained this network on labels, without a"
-            " record of the samples, and its data, split or --limit was not today's. Train it again"
-        )
-    return Seen(checkpoint["seen"], is_complete)
+    if checkpoint["unrecorded"] is None or checkpoint["unrecorded"] == checksum(dataset):
+        return Seen(checkpoint["seen"])
+    doubt = (
+        "a specl before 0.4.0 trained this network on labels, without a record of the samples, and"
+        " its data, split or --limit was not today's. Train it again"
+    )
+    return Seen(checkpoint["seen"], doubt)
 
 
 def why_data_differs(checkpoint: dict[str, Any]) -> str:

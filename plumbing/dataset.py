@@ -33,12 +33,24 @@ class Split:
         return Split(self.x[rows], y, self.ids[rows], originals)
 
     @property
+    def has_labels(self) -> bool:
+        return self.y is not None and len(self) > 0
+
+    @property
     def labels(self) -> Tensor:
         assert self.y is not None, "these samples have no labels"
         return self.y
 
     def to(self, device: torch.device) -> "Split":
         return replace(self, x=self.x.to(device), y=None if self.y is None else self.y.to(device))
+
+
+class HeldOut(NamedTuple):
+    """About a test split that we made."""
+
+    is_new: bool = False  # whether the releases before 0.6.0 trained on some of its samples
+    subfolders: int = 0  # how many whole subfolders it has
+    lacks_a_class: bool = False  # whether a class of ten or more is untested, as they are copies
 
 
 @dataclass
@@ -48,21 +60,16 @@ class Dataset:
     classes: list[str]  # empty without labels
     skipped: list[str] = field(default_factory=list)  # files that could not be decoded
     ranges: Tensor | None = None  # of a table: how its columns are scaled; see arrays.py
-    twins: float = 0.0  # of a table: the share of the labelled rows that recur by chance
     white: int = 0  # of image files with more than 8 bits: the value that became white
     unlabelled: Split | None = None  # training samples without a label, beside those with one
-    subfolders: int = 0  # how many whole subfolders we held out as the test split
+    held_out: HeldOut | None = None  # None if the test split came with the data
     lacks_classes: bool = False  # of a domain: whether another domain has more classes
     leak: str = ""  # if a test accuracy would be too good to be true: the reason
     as_loaded: int = 0  # the checksum before any label noise; in adaptation, that of all domains
 
     @property
-    def has_test_labels(self) -> bool:
-        return self.test.y is not None and len(self.test) > 0 and not self.leak
-
-    @property
     def testable(self) -> bool:
-        return self.train.y is not None and self.has_test_labels
+        return self.train.y is not None and self.test.has_labels and not self.leak
 
     @property
     def shape(self) -> list[int]:
@@ -158,16 +165,17 @@ def join(splits: list[Split]) -> Split:
 def union(parts: list[Dataset]) -> Dataset:
     """Data sets with the same classes, one after another."""
     unlabelled = [part.unlabelled for part in parts if part.unlabelled]
+    held_out = [part.held_out for part in parts if part.held_out]
     return Dataset(
         train=join([part.train for part in parts]),
         test=join([part.test for part in parts]),
         classes=max((part.classes for part in parts), key=len),
         skipped=[name for part in parts for name in part.skipped],
         ranges=parts[0].ranges,
-        twins=max(part.twins for part in parts),
         white=max(part.white for part in parts),
         unlabelled=join(unlabelled) if unlabelled else None,
         leak=next((part.leak for part in parts if part.leak), ""),
+        held_out=max(held_out, key=lambda held: held.is_new, default=None),
         as_loaded=parts[0].as_loaded,
     )
 

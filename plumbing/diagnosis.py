@@ -98,7 +98,8 @@ def describe(dataset: Dataset) -> str:
         each = " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
         sizes = f"{classes[0]} to {classes[-1]}, with {each} each"
     rest = f"; {unlabelled:,} unlabelled" if unlabelled else ""
-    held = f"; {dataset.subfolders:,} subfolders held out to test" if dataset.subfolders else ""
+    subfolders = dataset.held_out.subfolders if dataset.held_out else 0
+    held = f"; {subfolders:,} subfolders held out to test" if subfolders else ""
     return f"{len(classes):,} classes: {sizes}{rest}{held}"
 
 

@@ -84,8 +84,8 @@ def report(result: dict[str, Any]) -> None:
 def summary(result: dict[str, Any]) -> str:
     if "pairs" in result:
         return transfer_summary(result)
-    if "linear" not in result and result.get("left_out"):
-        return f"no accuracy: all {result['left_out']:,} test samples count as trained on"
+    if "no_accuracy" in result:
+        return f"no accuracy: {result['no_accuracy']}"
     if "linear" not in result:
         return "there is no test accuracy; probe.py --export and --predict work without one"
     scores = [f"{name} {result[key]:.2f}%" for key, name in ACCURACIES.items() if key in result]
@@ -116,7 +116,9 @@ def transfer_summary(result: dict[str, Any]) -> str:
         values = ", ".join(f"{one_line(pair)} {value:.2f}" for pair, value in mismatches.items())
         meaning = "how far the predicted classes' shares are from the source's; 0 is best"
         lines.append(f"mismatch: {values} ({meaning})")
-    names, cells = result.get("domains", []), accuracies(result)
+    names, problems = result.get("domains", []), result.get("no_accuracy", {})
+    lines += [f"{one_line(pair)} has no accuracy: {text}" for pair, text in problems.items()]
+    cells = accuracies(result) | problems
     unscored = [one_line(b) for b in names if not any(f"{a}->{b}" in cells for a in names)]
     if unscored and "sources" in result:
         lines.append(f"nothing to test on, so no accuracy, on {', '.join(unscored)}")

@@ -4,14 +4,16 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from plumbing.dataset import Listing
+from plumbing import splits
+from plumbing.copies import Looks
+from plumbing.dataset import HeldOut, Listing
 from plumbing.errors import Mistake, some, warn
-from plumbing.splits import number_classes, subjects, whole_subjects
+from plumbing.splits import number_classes, subjects
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 SUFFIXES |= {".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".tga", ".pcx", ".qoi"}
@@ -24,6 +26,8 @@ LITTER = re.compile(
 FILE_NAME = re.compile(r".*\.[a-z]\w{1,3}", re.I)  # notes.txt, but not 001.albatross
 UNLABELLED = re.compile(r"(^|/)unlabell?ed/.*", re.I)
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+Layout = tuple[Listing, Listing, list[str], HeldOut | None]  # training files, test files, classes
+Look = Callable[[list[str]], Looks]  # reads these files, to compare them
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -95,10 +99,8 @@ def unwrap(names: list[str], folder: str = "") -> str:
     return posixpath.join(folder, *common, "") if 2 * sum(deeper) > len(deeper) else folder
 
 
-def layout(root: Path) -> tuple[Listing, Listing, list[str], int]:
-    """A user's folder: the training files, the test files, the classes, and the number of
-    subfolders that we held out. docs/data.md has the rules.
-    """
+def layout(root: Path, look: Look) -> Layout:
+    """A user's folder, by the rules in docs/data.md."""
     files = pictures(root)
     top = unwrap(files)  # this and the other folders below are relative to root
     train_folder, test_folders = split_folders(root, top)
@@ -137,40 +139,37 @@ def layout(root: Path) -> tuple[Listing, Listing, list[str], int]:
     y = None if train.y is None else np.array([*train.y, *[""] * len(unlabelled)])
     train = Listing(np.array([*train.ids, *unlabelled]), y)
     if usable or len(classes) < 2:
-        return *number_classes(str(root), train, usable.get(test_folder)), 0
-    return hold_out(root, inner, train)
+        return *number_classes(str(root), train, usable.get(test_folder)), None
+    return hold_out(root, inner, train, look)
 
 
-def hold_out(root: Path, inner: str, files: Listing) -> tuple[Listing, Listing, list[str], int]:
+def hold_out(root: Path, inner: str, files: Listing, look: Look) -> Layout:
     """layout's result for class folders without a test folder. They lie in root/inner."""
     assert files.y is not None
     paths = [name.removeprefix(inner) for name in files.ids.tolist()]
-    subject_of = subjects(paths, files.y.tolist())
-    if not any(subject_of):
-        return *number_classes(str(root), files, None), 0
-
+    subject_of = np.array(subjects(paths, files.y.tolist()))
     lower, labels = np.char.lower(subject_of), set(files.y) - {""}
     if tests := [word for word in TEST if set(files.y[lower == word]) == labels]:  # cat/test/
         if unused := some([word for word in TEST if word != tests[0] and word in lower]):
             warn(f"{root}: a class's {unused} is not used; we test on its {tests[0]}")
-        return *number_classes(str(root), files[~np.isin(lower, TEST)], files[lower == tests[0]]), 0
+        train, test = files[~np.isin(lower, TEST)], files[lower == tests[0]]
+        return *number_classes(str(root), train, test), None
 
-    files, _, classes = number_classes(str(root), files, files[:0])
-    assert files.y is not None
-    is_nested = lower != ""
-    for up_to_half in False, True:
-        held = whole_subjects(files, subject_of, up_to_half)
-        untested = sorted(set(files.y[is_nested]) - set(files.y[held]))
-        if not untested:
-            held_out = {(files.y[i], subject_of[i]) for i in np.flatnonzero(held & is_nested)}
-            return files[~held], files[held], classes, len(held_out)
+    files, _, classes = number_classes(str(root), files, None)
+    if files.y is None:
+        return files, files[:0], classes, None
+    looks = look(files[~files.unlabelled].ids.tolist())
+    held, held_out = splits.hold_out(files, looks, subject_of)
+    untested = sorted(set(files.y[subject_of != ""]) - set(files.y[held]))
+    if not untested:
+        return files[~held], files[held], classes, held_out
     warn(
-        f"{root}: there will be no accuracy, and all images are trained on. We test on whole"
+        f"{root}: with no test split, there is no accuracy on this data. We test on whole"
         " subfolders, since one subject's images are near-copies, and there are too few of them in"
         f" {some([classes[number] for number in untested])}. Make train/ and test/ yourself. Or, if"
         " the subfolders are not subjects, move their images up into the class's folder"
     )
-    return files, files[:0], classes, 0
+    return files, files[:0], classes, HeldOut()
 
 
 def split_folders(root: Path, top: str) -> tuple[str, list[str]]:

@@ -15,13 +15,14 @@ import torch
 from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from torch.utils.data import DataLoader
 
+from plumbing.copies import THUMBNAIL, Looks, hash_of, looks_of
 from plumbing.dataset import Dataset, Listing, assemble, check_size, sample
 from plumbing.devices import cores, processes
 from plumbing.display import live
 from plumbing.errors import Mistake, some, warn
 from plumbing.files import CannotWrite, atomic, locked
 from plumbing.flags import digest
-from plumbing.splits import hash_of, number_classes
+from plumbing.splits import number_classes
 
 # Not all of Pillow's formats: for some it would start another program.
 KINDS = "JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000", "QOI", "PCX", "TGA"
@@ -162,7 +163,9 @@ def decode_all(paths: list[str], size: int, white: int) -> dict[str, np.ndarray]
     }
 
 
-def cached(paths: list[str], size: int, white: int, cache: Path) -> dict[str, np.ndarray]:
+def cached(
+    paths: list[str], size: int, white: int, cache: Path, doing: str = "decoding"
+) -> dict[str, np.ndarray]:
     """decode_all, from the cache if that is sound and was made from these very files."""
     state = hashlib.sha256(b"5")  # count this up when decode() gives other pixels
     for path in paths:
@@ -185,7 +188,7 @@ def cached(paths: list[str], size: int, white: int, cache: Path) -> dict[str, np
         with locked(Path(f"{cache}.lock")):  # one process decodes, and the others find its cache
             if not (arrays := stored()):
                 print(
-                    f"decoding {len(paths):,} images; later runs read them from a cache", flush=True
+                    f"{doing} {len(paths):,} images; later runs read them from a cache", flush=True
                 )
                 arrays = decode_all(paths, size, white)
                 with atomic(cache) as out:
@@ -193,6 +196,19 @@ def cached(paths: list[str], size: int, white: int, cache: Path) -> dict[str, np
     except CannotWrite as error:
         warn(f"the images will be decoded on every run: {error}")
     return arrays or decode_all(paths, size, white)
+
+
+def look_at(root: Path, names: list[str], *, size: int, limit: int | None, data_dir: Path) -> Looks:
+    """The looks of these files, from thumbnails. A file that cannot be read equals no other."""
+    check_size(str(root), min(len(names), limit or len(names)), (3, size, size))  # before the wait
+    paths = [os.path.join(root, name) for name in names]
+    cache = data_dir / "cache" / f"{digest(f'{root.resolve()} thumbnails')}.npz"
+    arrays = cached(paths, THUMBNAIL, 0, cache, doing="looking for copies among")
+    thumbnails = np.zeros((len(names), 3, THUMBNAIL, THUMBNAIL), dtype=np.uint8)
+    thumbnails[np.delete(np.arange(len(names)), arrays["bad"])] = arrays["x"]
+    looks = looks_of(thumbnails)
+    looks.keys[arrays["bad"]] = arrays["bad"]
+    return looks
 
 
 def read(

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plumbing import arrays, checkpoints, diagnosis, flags, folders, images, splits
+from plumbing import arrays, checkpoints, copies, diagnosis, flags, folders, images, scoring
 from plumbing.dataset import Dataset, Listing, Scaling, Split, check_size, checksum, join, union
 from plumbing.domains import sources_and_targets
 from plumbing.errors import Mistake, one_line, say, some, warn
 from plumbing.files import atomic
+from plumbing.scoring import Seen
 
 BLOCK = 8192  # the number of samples whose features are in memory at once
 KINDS = "give a folder, an image or an .npz"
@@ -131,6 +133,18 @@ def check_source(
         )
 
 
+def seen_by(checkpoint: dict[str, Any], dataset: Dataset, args: Namespace) -> Seen:
+    """The run's record of its samples. An older release may have split its data in another way."""
+    seen = checkpoints.seen_by(checkpoint, dataset)
+    own = {Path(name).name for name in flags.data_names(flags_of(checkpoint))}
+    is_new_split = dataset.held_out and dataset.held_out.is_new and not checkpoint["knows_copies"]
+    if is_new_split and Path(args.dataset).name in own:
+        version = checkpoint["code"]["specl"]
+        doubt = f"specl {version} split this data in another way, and trained on test samples"
+        return seen._replace(doubt=f"{doubt}. Train it again")
+    return seen
+
+
 def report_changes(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> None:
     """Say so if the run's own data is no longer as it was."""
     if args.limit == checkpoint["args"]["limit"] and checksum(dataset) != checkpoint["checksum"]:
@@ -180,7 +194,7 @@ def name_contradictions(new: Split, given: list[str]) -> None:
     """Warn of each picture that lies in two classes."""
     first: dict[int, int] = {}
     pairs = []
-    for row, key in enumerate(splits.hashes(new.x.numpy()).tolist()):
+    for row, key in enumerate(copies.hashes(new.x.numpy()).tolist()):
         if given[row] and given[other := first.setdefault(key, row)] != given[row]:
             pairs.append(f"{new.ids[other]} = {new.ids[row]}")
     if pairs:
@@ -262,28 +276,35 @@ def in_blocks(new: Split, probabilities: Callable[[Split], Tensor]) -> tuple[Ten
     return confidence, labels
 
 
-def distinct(train: Split, new: Split) -> tuple[Tensor, Tensor]:
-    """The rows of train without its copies, and each new sample's place among those, or -1."""
-    keys = splits.hashes(train.x.numpy())
-    firsts = np.sort(np.unique(keys, return_index=True)[1])
-    row_of = {key: row for row, key in enumerate(keys[firsts].tolist())}
-    rows = [row_of.get(key, -1) for key in splits.hashes(new.x.numpy()).tolist()]
-    return torch.from_numpy(firsts), torch.tensor(rows)
+def equal_rows(train: Split, new: Split) -> tuple[Tensor, Tensor]:
+    """Numbers that only equal training samples share, and each new sample's row in train, or -1."""
+    keys = copies.hashes(train.x.numpy())
+    row_of = {key: row for row, key in enumerate(keys.tolist())}
+    rows = [row_of.get(key, -1) for key in copies.hashes(new.x.numpy()).tolist()]
+    return torch.from_numpy(np.unique(keys, return_inverse=True)[1]), torch.tensor(rows)
 
 
 def report_agreement(
-    new: Split, labels: list[str], given: list[str], known: Dataset, seen: splits.Seen
+    new: Split, labels: list[str], given: list[str], known: Dataset, seen: Seen
 ) -> None:
     """Say how often the prediction is the given label, on the samples that may be scored."""
-    rows = np.flatnonzero(np.array(given) != "")
-    rows = rows[splits.unseen(new[rows], known, seen)]
-    if agree := [labels[row] == given[row] for row in rows]:
-        which = " that were not trained on"
-        if known.twins:
-            which = ". This table's rows recur by chance, so training rows may be among them"
+    names = np.array(given)
+    agree = (np.array(labels) == names)[names != ""]
+    y = torch.from_numpy(np.unique(names, return_inverse=True)[1])
+    new = replace(new, y=y)[names != ""]
+
+    is_in_new = scoring.among(known.test, scoring.record(new, None))
+    if known.testable and 2 * is_in_new.sum() > len(known.test):  # the data that we fitted on
+        rows, problem = scoring.scored(known.test, known, seen)
+        rows = np.flatnonzero(scoring.among(new, scoring.record(known.test[rows], None)))
+    else:
+        rows, problem = scoring.scored(new, known, seen)
+    if problem:
+        say(f"no accuracy: {problem}")
+    elif len(rows) > 0:
         say(
-            f"{100 * sum(agree) / len(agree):.2f}% agree with the given label, of the"
-            f" {len(agree):,} labelled samples{which}"
+            f"{100 * agree[rows].mean():.2f}% agree with the given label, of the"
+            f" {len(rows):,} labelled samples that were not trained on"
         )
 
 

@@ -9,10 +9,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from plumbing import checkpoints, display, edits, flags, splits, weights
+from plumbing import checkpoints, display, edits, flags, scoring, weights
+from plumbing.copies import FEW
 from plumbing.dataset import Dataset
 from plumbing.errors import Mistake, some
-from plumbing.splits import Seen
+from plumbing.scoring import Seen
 
 FILES = ("result.json", "checkpoint.pt", "log.jsonl", "views.png", "neighbours.png")
 GO_ON = "To go on from its weights, give it as --init to a run in another --out"
@@ -100,12 +101,17 @@ def way_back(settings: dict[str, Any], out: str) -> str:
 
 def check_old_result(out: Path, result: dict[str, Any], dataset: Dataset, seen: Seen) -> None:
     """Refuse to repeat another release's accuracy, if we now score other test samples."""
-    # An adaptation run that has left_out has counted its test samples for each pair.
-    if "linear" in result or (result.get("pairs") and "left_out" not in result):
+    # An adaptation run that has left_out has left out its copies already, unless it is on tables.
+    is_sound = "left_out" in result and dataset.ranges is None
+    if "linear" in result or (result.get("pairs") and not is_sound):
         if dataset.leak:
             raise Mistake(f"the accuracy in {out} is false: {dataset.leak}; {AFRESH}")
-        scored = splits.unseen(dataset.test, dataset, seen)
-        if dataset.testable and len(scored) != result["test_size"]:
+        if not dataset.testable:
+            return
+        rows, problem = scoring.scored(dataset.test, dataset, seen)
+        if problem:
+            raise Mistake(f"the accuracy in {out} is false: {problem}. Then {AFRESH}")
+        if abs(len(rows) - result["test_size"]) > FEW * len(dataset.test):
             remedy = f"probe.py --checkpoint {out} gives the true figure"
             raise Mistake(f"the accuracy in {out} rests on the wrong test samples; {remedy}")
 

@@ -27,14 +27,14 @@ from plumbing import (
     edits,
     flags,
     resuming,
-    splits,
+    scoring,
     weights,
 )
 from plumbing.dataset import Dataset, Split, checksum, random_part
 from plumbing.display import duration, live
 from plumbing.errors import Mistake, is_main, one_line, say, warn
 from plumbing.files import atomic
-from plumbing.splits import Seen
+from plumbing.scoring import Seen
 
 SAVE_EVERY = 60  # seconds between two checkpoints, at least
 LONG_RUN = 3600.0  # seconds; a run that will take longer says so
@@ -92,7 +92,7 @@ class Run:
             self.take_over(saved)
             self.init_digest = weights.digest(saved["model"])
         if train.y is not None and args.epochs > 0:
-            self.seen = self.seen._replace(hashes=splits.record(dataset.train, self.seen.hashes))
+            self.seen = self.seen._replace(hashes=scoring.record(dataset.train, self.seen.hashes))
 
     @property
     def epoch(self) -> int:
@@ -161,6 +161,9 @@ class Run:
         say(self.headline())
         if self.epoch:
             say(f"continuing {self.out} after epoch {self.epoch}")
+        if self.epoch < args.epochs and self.dataset.testable and len(flags.data_names(args)) == 1:
+            problem = scoring.scored(self.dataset.test, self.dataset, self.seen).problem
+            self.warn_once("accuracy", problem and f"there will be no accuracy: {problem}")
 
         if args.epochs == 0:
             # Give BatchNorm the data's statistics, so that the untrained network gets a fair test.
@@ -300,6 +303,7 @@ class Run:
             for key in "log", "checksum", "code", "same_code_since", "unrecorded", "pretrained":
                 content[key] = getattr(self, key)
             content["seen"], content["inherited"] = self.seen.hashes, self.args._inherited
+            content["knows_copies"] = True
             content["fingerprint"] = self.model.fingerprint(self.dataset.shape)
             content["args"], content["init_digest"] = self.flags, self.init_digest
             checkpoints.write(self.out / "checkpoint.pt", content)

@@ -1,24 +1,22 @@
-"""Which samples are for testing. Copies of training samples are not scored, unless they are few."""
+"""Numbering the classes, and holding out a test split that shares no sample with the training."""
 
 import hashlib
 from collections import Counter, defaultdict
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from plumbing.dataset import Dataset, Listing, Split
+from plumbing import copies
+from plumbing.copies import Looks
+from plumbing.dataset import HeldOut, Listing
 from plumbing.errors import Mistake, some, warn
-
-# ---- Holding out a test split
+from plumbing.scoring import takes_most_of_a_class
 
 
 def number_classes(
     source: str, train: Listing, test: Listing | None, blank: tuple[str, ...] = ("",)
 ) -> tuple[Listing, Listing, list[str]]:
-    """Turn labels into class numbers, and blank labels into -1. If test is None, hold one out."""
+    """Turn labels into class numbers, and blank labels into -1."""
 
     def names(listing: Listing | None) -> list[str]:
         found = np.unique([] if listing is None or listing.y is None else listing.y)
@@ -38,10 +36,7 @@ def number_classes(
         train, classes = Listing(train.ids), tested if len(tested) > 1 else []
     if not classes:
         return train, Listing((test or train[:0]).ids), []
-    if test is None:
-        held = a_tenth(train)
-        return train[~held], train[held], classes
-    if len(test) == 0:
+    if not test:
         return train, train[:0], classes
     if not tested:
         warn(
@@ -57,6 +52,87 @@ def number_classes(
         why = f"of classes not trained: {unknown}" if unknown else "that have no label"
         warn(f"{source}: left out {count} test samples {why}")
     return train, test[~test.unlabelled], classes
+
+
+# ---- Holding out a test split
+
+
+def hold_out(
+    listing: Listing, looks: Looks, subject_of: np.ndarray | None = None
+) -> tuple[np.ndarray, HeldOut]:
+    """Marks the test samples. looks describes the listing's labelled samples."""
+    is_labelled = ~listing.unlabelled
+    subject_of = (np.full(len(listing), "") if subject_of is None else subject_of)[is_labelled]
+    labelled = listing[is_labelled]
+    assert labelled.y is not None
+    plain = by_names(labelled, subject_of)
+    is_test = without_leaks(labelled, looks, subject_of, plain)
+
+    held = np.zeros(len(listing), dtype=bool)
+    held[is_labelled] = is_test
+    subfolders = {(labelled.y[i], subject_of[i]) for i in np.flatnonzero(is_test) if subject_of[i]}
+    untested = np.bincount(labelled.y)[np.setdiff1d(labelled.y[plain], labelled.y[is_test])]
+    return held, HeldOut(
+        is_new=bool((is_test != plain).any()),
+        subfolders=len(subfolders),
+        lacks_a_class=bool((untested >= 10).any()),
+    )
+
+
+def without_leaks(
+    listing: Listing, looks: Looks, subject_of: np.ndarray, plain: np.ndarray
+) -> np.ndarray:
+    """The plain split, or else one in which copies stay on one side."""
+    assert listing.y is not None
+    y, (keys, colours) = listing.y, looks
+    is_copy = np.isin(keys[plain], keys[~plain])
+    if copies.are_few(keys) and not takes_most_of_a_class(is_copy, y[plain], least=1):
+        leader = rows = np.arange(len(y))  # scoring.py leaves out those few
+        held = plain.copy()
+    else:  # split only the distinct samples, and let each copy follow its leader
+        leader = leaders(keys, y)
+        rows, held = np.unique(leader), np.zeros(len(y), dtype=bool)
+        held[rows] = by_names(listing[rows], subject_of[rows])
+
+    if colours is not None:
+        loose = rows[~np.isin(y[rows], y[subject_of != ""])]  # of the classes without subjects
+        for members in copies.side_by_side(listing[loose], colours[loose]):
+            held[loose[members]] = last_tenth(colours[loose[members]])
+    return held[leader]
+
+
+def leaders(keys: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """For each sample, the first row that equals it.
+
+    If equal rows have several labels, the class with the fewest distinct samples comes first.
+    Otherwise that class could be left without a row of its own to hold out.
+    """
+    variety = np.bincount(np.unique(np.c_[y, keys], axis=0)[:, 0])
+    order = np.argsort(variety[y], kind="stable")
+    distinct, first = np.unique(keys[order], return_index=True)
+    return order[first][np.searchsorted(distinct, keys)]
+
+
+def last_tenth(colours: np.ndarray) -> np.ndarray:
+    """Marks the last images of a class: a tenth, or up to a fifth.
+
+    Within that range, we cut where two neighbours differ most. That is likely to be the place
+    where the copies of one picture end.
+    """
+    n, tenth = len(colours), max(len(colours) // 10, 1)
+    ends = np.arange(n - tenth - 1, n - 2 * tenth - 2, -1)  # where the training images may end
+    return np.arange(n) > ends[copies.distances(colours, 1)[ends].argmax()]
+
+
+def by_names(listing: Listing, subject_of: np.ndarray) -> np.ndarray:
+    """Marks a tenth of each class, or whole subjects where it has them."""
+    assert listing.y is not None
+    if (subject_of == "").all():
+        return a_tenth(listing)
+    held = whole_subjects(listing, subject_of.tolist(), up_to_half=False)
+    if np.isin(listing.y[subject_of != ""], listing.y[held]).all():
+        return held
+    return whole_subjects(listing, subject_of.tolist(), up_to_half=True)
 
 
 def a_tenth(listing: Listing) -> np.ndarray:
@@ -134,73 +210,3 @@ def whole_subjects(listing: Listing, subject_of: list[str], up_to_half: bool) ->
             chosen.add(name)
     held = np.array([name in chosen for name in names])
     return np.where(np.isin(listing.y, list(nested)), held, a_tenth(listing))
-
-
-# ---- Leaving out the test samples whose labels were trained on
-
-
-class Seen(NamedTuple):
-    """A network's record of the samples whose labels it was trained on."""
-
-    hashes: Tensor | None = None  # None if it was trained without labels
-    is_complete: bool = True  # if it is not, any sample may have been trained on
-
-
-def hash_of(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
-
-
-def hashes(x: np.ndarray) -> np.ndarray:
-    """A hash of each sample's values. Adding 0 turns -0.0 into 0.0."""
-    return np.array([hash_of((sample + 0).tobytes()) for sample in x], dtype=np.int64)
-
-
-def record(split: Split, earlier: Tensor | None) -> Tensor:
-    """The earlier hashes, plus these samples'. Images are hashed before and after resizing."""
-    known = [hashes(split.x.numpy()), split.originals, earlier]
-    return torch.cat([torch.as_tensor(part) for part in known if part is not None]).unique()
-
-
-def unseen(test: Split, dataset: Dataset, seen: Seen) -> np.ndarray:
-    """The rows of test that may be scored: those in neither dataset.train nor the record.
-
-    All rows are scored if only a few are copies: up to 1%, as in published data sets. If a table's
-    rows recur by chance, a test row matches a training row about as often as training rows match
-    one another. So the limit is then 1%, plus 1.5 times that share.
-    """
-    if not seen.is_complete:
-        return np.arange(0)
-    known = record(dataset.train, seen.hashes)
-    is_copy = np.isin(hashes(test.x.numpy()), known)
-    if test.originals is not None:
-        is_copy |= np.isin(test.originals, known)
-    if is_copy.sum() <= (0.01 + 1.5 * dataset.twins) * len(test):
-        return np.arange(len(test))
-    return np.flatnonzero(~is_copy)
-
-
-def twins_by_chance(table: np.ndarray) -> float:
-    """The share of the rows that have an equal row, if rows recur by chance. Otherwise 0.
-
-    In a survey, two people give the same answers by chance. Then one row's left part, joined to
-    another's right part, is often a known row too. In a table that was doubled, it hardly ever is.
-    """
-    # A row's key is a random weighted sum of its cells' bits, so a part's key is a partial sum.
-    rng = np.random.default_rng(0)
-    weights = rng.integers(2**64, size=table.shape[1:], dtype=np.uint64)
-    blocks = np.array_split(table, table.size // 2**20 + 1)
-    keys = np.concatenate([(block + 0).view(np.uint32) @ weights for block in blocks])
-    known, distinct, counts = np.unique(keys, return_index=True, return_counts=True)
-    if len(known) in (1, len(table)):
-        return 0.0
-
-    left = rng.integers(len(known), size=2000)
-    right = (left + rng.integers(1, len(known), size=2000)) % len(known)  # another row
-    joined = known[right]
-    for column in range(table.shape[1] - 1):  # move the cut past this column
-        a, b = ((table[distinct[rows], column] + 0).view(np.uint32) for rows in (left, right))
-        joined += (a.astype(np.uint64) - b) * weights[column]
-        nearest = known[np.searchsorted(known, joined) % len(known)]
-        if (nearest == joined).mean() <= 0.01:
-            return 0.0
-    return float(counts[counts > 1].sum() / len(table))

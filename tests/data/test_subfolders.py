@@ -12,13 +12,18 @@ from PIL import Image
 from test_folders import load
 
 from plumbing import folders
+from plumbing.copies import Looks
 from plumbing.dataset import Listing
+
+
+def all_differ(names):
+    return Looks(np.arange(len(names)))
 
 
 def split(paths):
     """The training paths and the test paths that a folder of these files gets."""
     files = Listing(np.array(paths), np.array([path.split("/")[0] for path in paths]))
-    train, test, _, _ = folders.hold_out(Path("photos"), "", files)
+    train, test, _, _ = folders.hold_out(Path("photos"), "", files, all_differ)
     return train.ids.tolist(), test.ids.tolist()
 
 
@@ -140,7 +145,7 @@ def test_the_line_on_the_data_counts_the_subfolders_held_out(inside, flags, caps
 def test_an_old_run_whose_split_leaked_gives_features_and_predictions_but_no_accuracy(monkeypatch):
     flags = ["--dataset", scans("scans"), *QUICK, "--image-size", 8, "--epochs", 1]
     with monkeypatch.context() as patch:  # as 0.3.0 split the folder
-        patch.setattr(folders, "subjects", lambda paths, labels: [])
+        patch.setattr(folders, "subjects", lambda paths, labels: [""] * len(paths))
         train("train_sup", *flags)
     saved = torch.load("out/checkpoint.pt")
     del saved["seen"], saved["unrecorded"], saved["fingerprint"]
@@ -149,7 +154,7 @@ def test_an_old_run_whose_split_leaked_gives_features_and_predictions_but_no_acc
     assert "split it in another way" in refusal("train_sup", *flags, "--out", "out")
     for more in "", "--limit 50", "--export f.npz --predict scans --out p.csv":
         done = run("probe", "--checkpoint", "out", *more.split())
-        assert "no accuracy" in done.stderr and "%" not in done.stdout
+        assert "no accuracy" in done.stdout and "%" not in done.stdout
     assert Path("f.npz").exists() and Path("p.csv").exists()
     assert "linear" not in train("train_sup", *flags, "--init", "out", out="tuned")
     assert "%" not in run("probe", "--checkpoint", "tuned").stdout

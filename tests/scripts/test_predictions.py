@@ -212,8 +212,22 @@ def test_cross_validation_scores_a_sample_without_its_own_label():
     f = torch.randn(20, 30, generator=torch.Generator().manual_seed(0))
     y = torch.arange(20) % 2
     changed = torch.cat([1 - y[:1], y[1:]])
-    first, second = (classifiers.cross_validated(f, labels, 2) for labels in (y, changed))
+    groups = torch.arange(20)
+    first, second = (classifiers.cross_validated(f, labels, 2, groups) for labels in (y, changed))
     assert torch.equal(first[0], second[0]) and not torch.equal(first, second)
+
+
+def test_cross_validation_leaves_copies_out_together_and_fits_on_all_other_rows(monkeypatch):
+    groups, fits = torch.arange(30) % 10, []
+
+    def linear(f, y, f_test, r, report):
+        fits.append((f.flatten().tolist(), f_test.flatten().tolist()))
+        return torch.zeros(len(f_test), r)
+
+    monkeypatch.setattr(classifiers, "linear", linear)
+    classifiers.cross_validated(groups[:, None].float(), groups % 2, 2, groups)
+    assert len(fits) == 5
+    assert all(len(fitted) == 24 and not set(fitted) & set(judged) for fitted, judged in fits)
 
 
 def test_features_are_computed_a_block_at_a_time(monkeypatch):

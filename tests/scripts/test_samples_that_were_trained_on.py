@@ -9,7 +9,7 @@ import torch
 from helpers import QUICK, refusal, run, save_folder, save_images, textures, train
 
 import probe
-from plumbing import arrays, splits
+from plumbing import arrays, scoring
 from plumbing.dataset import Dataset, Split
 
 X, Y = textures(64)
@@ -51,17 +51,17 @@ def test_a_target_is_scored_without_its_copies_of_the_source():
 
 def test_reordered_rows_are_known_to_probe_and_to_every_run_that_starts_from_this_one():
     rng = np.random.default_rng(0)
-    x, y, order = rng.normal(size=(200, 5)), rng.integers(2, size=200), rng.permutation(200)
-    np.savez("coin.npz", x_train=x, y_train=y)
-    np.savez("shuffled.npz", x_train=x[order], y_train=y[order])
+    x, y = rng.normal(size=(240, 5)), rng.integers(2, size=240)
+    np.savez("coin.npz", x_train=x[:200], y_train=y[:200], x_test=x[200:], y_test=y[200:])
+    np.savez("later.npz", x_train=x[:190], y_train=y[:190], x_test=x[190:], y_test=y[190:])
+    np.savez("shuffled.npz", x_train=x[::-1], y_train=y[::-1])
     train("train_sup", "--dataset", "coin.npz", *TABLE)
-    first, second = (arrays.read(Path(name), 8, None) for name in ("coin.npz", "shuffled.npz"))
-    never_trained = len(set(first.test.ids) & set(order[second.test.ids]))
-    assert probed("--dataset", "shuffled.npz")["test_size"] == never_trained < 10
+    assert probed("--dataset", "later.npz")["test_size"] == 40
+    assert "network" in probed("--dataset", "shuffled.npz")["no_accuracy"]
 
     train("train_ssl", "--dataset", "coin.npz", *TABLE, "--init", "out", out="child")
-    result = train("train_ssl", "--dataset", "shuffled.npz", *TABLE, "--init", "child", out="last")
-    assert result["test_size"] == never_trained
+    result = train("train_ssl", "--dataset", "later.npz", *TABLE, "--init", "child", out="last")
+    assert (result["test_size"], result["left_out"]) == (40, 10)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg"])
@@ -71,12 +71,12 @@ def test_a_picture_is_known_again_at_another_size(suffix):
     save_folder("second", {"none": 0, "here": 0, "train/a": 8, "train/b": 8}, suffix)
     Path("first/train").rename("second/test")
     flags = ["--dataset", "second", *QUICK, "--image-size", 8, "--epochs", 0, "--init", "out"]
-    assert train("train_ssl", *flags, out="tuned")["test_size"] == 2  # which the first held out
+    assert "14 of the 16" in train("train_ssl", *flags, out="tuned")["no_accuracy"]
 
 
 def test_if_every_test_sample_was_trained_on_there_is_no_figure():
     done = run("train_noisy", "--dataset", save_images("a.npz", x_test=X[:40]), *QUICK)
-    assert "all 40 test samples count as trained on" in done.stdout and done.returncode == 0
+    assert "no accuracy: 40 of the 40 test samples" in done.stdout and done.returncode == 0
     assert "linear" not in done.stdout
 
 
@@ -89,60 +89,9 @@ def test_pictures_that_were_trained_on_without_labels_are_scored():
 @pytest.mark.parametrize(("copies", "scored"), [(2, 200), (3, 197)])
 def test_copies_are_allowed_up_to_one_percent(copies, scored):
     x = torch.randn(400, 6, generator=torch.Generator().manual_seed(0))
-    rows = Split(x, None, np.arange(400))
-    assert (
-        len(splits.unseen(rows[:200], Dataset(rows[200 - copies :], rows, []), splits.Seen()))
-        == scored
-    )
-
-
-def survey(rng, n):
-    """One-hot answers to six questions, of which the first two mostly agree."""
-    answers = rng.choice(3, size=(n, 6), p=[0.7, 0.2, 0.1])
-    answers[:, 1] = np.where(rng.random(n) < 0.8, answers[:, 0], answers[:, 1])
-    return np.eye(3)[answers].reshape(n, -1)
-
-
-def passengers(rng, n):
-    """Two numbers of few values, beside a one-hot column. About a fifth of the rows have a twin."""
-    return np.c_[rng.integers(30, size=(n, 2)), np.eye(4)[rng.integers(4, size=n)]]
-
-
-def doubled(rng, n):
-    rows = np.c_[rng.normal(size=(n // 2, 4)).round(1), np.eye(3)[rng.integers(3, size=n // 2)]]
-    return rows[rng.permutation(n) // 2]
-
-
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize(
-    ("make", "is_in_training", "all_scored"),
-    [
-        (survey, False, True),
-        (passengers, False, True),
-        (passengers, True, False),
-        (doubled, False, False),
-    ],
-)
-def test_rows_that_recur_by_chance_are_scored_and_copies_are_not(
-    make, is_in_training, all_scored, seed
-):
-    x, y = make(np.random.default_rng(seed), 1200), np.arange(1200) % 2
-    n = 1200 if is_in_training else 900
-    content = {"x_train": x[:n], "y_train": y[:n], "x_test": x[900:], "y_test": y[900:]}
-    table = arrays.build("t", content, 8, None)
-    new = [i for i, row in enumerate(x[900:]) if not (x[:n] == row).all(axis=1).any()]
-    scored = splits.unseen(table.test, table, splits.Seen()).tolist()
-    assert len(new) < 270 and scored == (list(range(300)) if all_scored else new)
-
-
-def test_where_rows_recur_by_chance_the_predictions_are_those_behind_the_runs_figure():
-    rng = np.random.default_rng(0)
-    x = rng.integers(4, size=(1000, 3))
-    y = ((x.sum(axis=1) > 4) ^ (rng.random(1000) < 0.15)).astype(int)
-    np.savez("t.npz", x_train=x[:800], y_train=y[:800], x_test=x[800:], y_test=y[800:])
-    result = train("train_ssl", "--dataset", "t.npz", *TABLE)
-    labels = np.array(probed("--predict", "t.npz", "--out", "p.csv")["label"][800:], dtype=int)
-    assert 100 * (labels == y[800:]).mean() == pytest.approx(result["linear"], abs=0.01)
+    rows = Split(x, torch.arange(400) % 2, np.arange(400))
+    dataset = Dataset(rows[200 - copies :], rows[:200], ["a", "b"])
+    assert len(scoring.scored(dataset.test, dataset, scoring.Seen()).rows) == scored
 
 
 def test_unlabelled_samples_allow_no_copies_among_the_labelled_ones(capsys):
@@ -169,6 +118,11 @@ RNG = np.random.default_rng(0)
 )
 def test_row_numbers_are_told_from_measurements(column, counts):
     assert arrays.row_numbers(np.c_[RNG.normal(size=400), column]) == [1] * counts
+
+
+def test_row_numbers_are_found_though_a_row_is_repeated():
+    x = np.c_[np.arange(600), RNG.normal(size=(600, 4))]
+    assert arrays.row_numbers(x[np.r_[:600, 0]]) == [0]
 
 
 def test_row_numbers_give_no_label_away_and_a_network_that_reads_them_gets_no_figure(monkeypatch):

@@ -1,0 +1,111 @@
+"""Recognising copies: equal samples by their hashes, and edited images by lying side by side."""
+
+import hashlib
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from plumbing.dataset import Listing, Split
+
+FEW = 0.01  # published data sets have copies too, but no more than this share
+THUMBNAIL = 16  # pixels. We compare images at one size, so that --image-size changes no split.
+
+# ---- Equal samples
+
+
+def hash_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def hashes(x: np.ndarray) -> np.ndarray:
+    """A hash of each sample's values. Adding 0 turns -0.0 into 0.0."""
+    return np.array([hash_of((sample + 0).tobytes()) for sample in x], dtype=np.int64)
+
+
+def distinct(keys: np.ndarray) -> np.ndarray:
+    """The rows in which a key occurs for the first time."""
+    return np.sort(np.unique(keys, return_index=True)[1])
+
+
+def are_few(keys: np.ndarray) -> bool:
+    """Whether these keys have no more repeats than a published data set."""
+    return len(keys) - len(np.unique(keys)) <= FEW * len(keys)
+
+
+# ---- Edited copies, and the frames of a video
+
+
+class Looks(NamedTuple):
+    """What we compare of some samples."""
+
+    keys: np.ndarray  # equal samples have equal keys
+    colours: np.ndarray | None = None  # of images
+
+
+def looks_of(images: np.ndarray) -> Looks:
+    """The colours are 32 of each channel's values in sorted order, which a mirror leaves alone."""
+    colours = np.empty((len(images), 3, 32), dtype=np.float32)
+    places = ((np.arange(32) + 0.5) / 32 * images.shape[-1] ** 2).astype(int)
+    for start in range(0, len(images), 1024):
+        block = images[start : start + 1024]
+        ordered = np.sort(block.reshape(len(block), 3, -1), kind="stable")
+        colours[start : start + 1024] = ordered[..., places]
+    return Looks(hashes(images), colours.reshape(len(images), -1))
+
+
+def side_by_side(listing: Listing, colours: np.ndarray) -> list[np.ndarray]:
+    """The classes in which edited copies lie side by side: each one's rows, in their names' order.
+
+    In such a class, an image is more like its successor than like a distant image. By chance, that
+    is so half of the time. The share for one class is higher, since many classes are asked.
+    """
+    assert listing.y is not None
+    names = [as_people_sort(str(name)) for name in listing.ids]
+    order = np.array(sorted(range(len(names)), key=names.__getitem__), dtype=int)
+    order = order[np.argsort(listing.y[order], kind="stable")]
+    classes = np.split(order, np.flatnonzero(np.diff(listing.y[order])) + 1)
+    classes = [rows for rows in classes if len(rows) >= 4]
+    wins = [successor_wins(colours[rows]) for rows in classes]
+    if wins and is_above(0.6, np.concatenate(wins)):
+        return classes
+    return [rows for rows, of_class in zip(classes, wins, strict=True) if is_above(0.7, of_class)]
+
+
+def as_people_sort(name: str) -> list[str | int]:
+    """A key that puts 9.png before 10.png."""
+    parts = re.split(r"(\d+)", name.casefold())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)]
+
+
+def distances(colours: np.ndarray, offset: int) -> np.ndarray:
+    """How unlike each image is to the one this many places on. The first follows the last."""
+    return np.abs(colours - np.roll(colours, -offset, axis=0)).sum(axis=1)
+
+
+def successor_wins(colours: np.ndarray) -> np.ndarray:
+    """For each image, the share of eight distant images that it is less like than its successor."""
+    offsets = np.linspace(2, len(colours) - 1, 10)[1:-1].astype(int)
+    to_successor = distances(colours, 1)
+    signs = [np.sign(distances(colours, offset) - to_successor) for offset in offsets]
+    return (1 + np.mean(signs, axis=0)) / 2  # a tie counts half
+
+
+def is_above(share: float, wins: np.ndarray) -> bool:
+    """Whether the mean is above this share, and three standard errors above chance."""
+    return wins.mean() > max(share, 0.5 + 3 * 0.5 / len(wins) ** 0.5)
+
+
+def in_fifths(images: Split) -> tuple[Split, np.ndarray]:
+    """For the test of the views: the images without many copies, and a fifth for each.
+
+    Edited copies get the same fifth, from 0 to 4. An image that may go into any fifth gets -1.
+    """
+    keys, colours = looks_of(images.x.numpy())
+    assert colours is not None
+    if not are_few(keys):
+        images, colours = images[distinct(keys)], colours[distinct(keys)]
+    fifths = np.full(len(images), -1)
+    for rows in side_by_side(Listing(images.ids, images.labels.numpy()), colours):
+        fifths[rows] = np.arange(len(rows)) * 5 // len(rows)
+    return images, fifths

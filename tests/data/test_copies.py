@@ -1,0 +1,223 @@
+"""Data with repeated samples or edited copies gets an honest accuracy, or none."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, refusal, run, train
+from PIL import Image
+from test_folders import load
+
+import probe
+import your_data
+from classifiers import accuracy
+from plumbing import arrays, copies, scoring, splits
+from plumbing.dataset import Listing, Split
+
+PHOTOS = np.load(ROOT / "assets/demo.npz")["x_train"]
+TABLE = ["--width", 16, "--depth", 1, "--epochs", 1, "--precision", "fp32"]
+IMAGES = ["--arch", "pooled", "--width", 8, "--image-size", 8, "--batch-size", 32, "--epochs", 1]
+IMAGES += ["--flip", "--recolour", "--precision", "fp32"]
+
+
+def built(x, y, **test):
+    return arrays.build("t", {"x_train": x, "y_train": y, **test}, 16, None)
+
+
+def scored(dataset):
+    return scoring.scored(dataset.test, dataset, scoring.Seen())
+
+
+def plain_test_rows(y):
+    return np.flatnonzero(splits.a_tenth(Listing(np.arange(len(y)), y))).tolist()
+
+
+def survey(n=1500):
+    """Answers to seven questions, and an arbitrary rare class whose rows are there nine times."""
+    rng = np.random.default_rng(0)
+    answers, is_rare = rng.choice(4, size=(n, 7), p=[0.55, 0.25, 0.15, 0.05]), rng.random(n) < 0.1
+    rows = rng.permutation(np.arange(n).repeat(np.where(is_rare, 9, 1)))
+    return answers[rows], is_rare[rows].astype(int)
+
+
+def edited(photos, each):
+    """Each photograph several times, shifted and dimmed."""
+    rng = np.random.default_rng(0)
+    shifted = [np.roll(x, rng.integers(-1, 2, 2), (0, 1)) for x in photos.repeat(each, axis=0)]
+    return (shifted * rng.uniform(0.9, 1, (len(shifted), 1, 1))).astype(np.uint8)
+
+
+def save(files):
+    for name, pixels in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(name)
+
+
+# ---- Equal samples
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_whatever_is_repeated_no_test_sample_was_trained_on_and_memory_scores_at_chance(seed):
+    rng = np.random.default_rng(seed)
+    n, r = rng.integers(500, 1500), rng.integers(2, 5)
+    x, y = rng.normal(size=(n, 3)), rng.integers(r, size=n)
+    is_repeated = rng.random(n) < rng.choice([0.002, 0.05, 1]) if seed % 2 else y == 0
+    rows = np.arange(n).repeat(np.where(is_repeated, rng.integers(2, 7, size=n), 1))
+    rows = [rows, rng.permutation(rows), rows[y[rows].argsort(stable=True)]][seed % 3]
+    row_numbers = np.arange(len(rows))[:, None][:, : seed % 5 == 0]  # in some of the tables
+    dataset = built(np.c_[x[rows], row_numbers], y[rows])
+
+    test = dataset.test[scored(dataset).rows]
+    assert not set(rows[test.ids]) & set(rows[dataset.train.ids]) and len(test.y.unique()) == r
+    # The nearest training sample gives a copy its label. Count each test sample once.
+    test = test[copies.distinct(rows[test.ids])]
+    guesses = dataset.train.y[torch.cdist(test.x, dataset.train.x).argmin(dim=1)]
+    error = 100 * (1 / r * (1 - 1 / r) / len(test)) ** 0.5
+    assert abs(accuracy(torch.eye(r)[guesses], test.y) - 100 / r) < 3.5 * error
+
+
+def test_an_oversampled_survey_scores_near_chance_through_every_door(capsys):
+    x, y = survey()
+    np.savez("t.npz", x_train=x, y_train=y)
+    result = train("train_sup", "--dataset", "t.npz", "--width", 64, "--eval-every", 10)
+    watched = torch.load("out/checkpoint.pt")["log"][-1]["knn"]
+    assert max(result["linear"], result["knn"], watched) < 65 and result["largest_class"] < 65
+    for more in [], ["--dataset", shutil.copy("t.npz", "u.npz")], ["--limit", "100"]:
+        assert probe.main(["--checkpoint", "out", *more])["linear"] < 65
+    probe.main(["--checkpoint", "out", "--predict", "t.npz", "--out", "p.csv"])
+    assert f"{result['linear']:.2f}% agree" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("script", ["train_ssl", "train_sup", "train_noisy"])
+def test_a_split_made_after_oversampling_gets_no_accuracy_and_advice_that_works(script):
+    x, y = survey(400)
+    np.savez("t.npz", x_train=x[100:], y_train=y[100:], x_test=x[:100], y_test=y[:100])
+    done = run(script, "--dataset", "t.npz", *TABLE, "--eval-every", 1, "--out", "out")
+    predicted = run("probe", "--checkpoint", "out", "--predict", "t.npz", "--out", "p.csv")
+    for said in done.stdout, done.stderr, run("probe", "--checkpoint", "out").stdout:
+        assert "Remove the test split" in said and "%" not in said
+    assert "no accuracy" in predicted.stdout and "agree" not in predicted.stdout
+    assert scored(built(x[100:], y[100:])).problem == ""
+
+
+def test_a_table_of_few_patterns_gets_no_accuracy():
+    rng = np.random.default_rng(0)
+    dataset = built(rng.integers(2, size=(900, 4)), rng.integers(2, size=900))
+    assert "repeats of fewer than ten" in scored(dataset).problem
+
+
+def test_a_class_that_is_one_sample_many_times_gets_no_accuracy():
+    rows = np.r_[:300, [300] * 20]
+    x = np.random.default_rng(0).normal(size=(301, 3))
+    assert "copies of one sample" in scored(built(x[rows], rows // 300)).problem
+
+
+def test_a_class_whose_rows_all_occur_in_an_earlier_class_is_tested():
+    x = np.random.default_rng(0).normal(size=(300, 3))
+    dataset = built(x[np.r_[:300, :5]], np.arange(305) // 300)
+    assert set(dataset.test.y[scored(dataset).rows].tolist()) == {0, 1}
+
+
+def test_a_few_copies_keep_the_split_and_are_not_scored():
+    y = np.arange(2000) % 2
+    x, held = np.random.default_rng(0).normal(size=(2000, 3)), plain_test_rows(y)
+    x[held[0]] = x[min(set(range(2000)) - set(held))]
+    dataset = built(x, y)
+    assert dataset.test.ids.tolist() == held and scored(dataset).rows.tolist() == [*range(1, 200)]
+
+
+def test_a_rare_class_is_tested_though_its_copies_are_few_among_all():
+    rows = np.r_[:3000, np.arange(3000, 3005).repeat(4)]
+    dataset = built(np.random.default_rng(0).normal(size=(3005, 3))[rows], rows // 3000)
+    assert dataset.test.y[scored(dataset).rows].bincount().tolist() == [300, 4]
+
+
+def test_a_class_whose_files_were_copied_is_tested_whatever_the_limit_and_size():
+    save({f"photos/common/{i}.png": PHOTOS[i] for i in range(100)})
+    save({f"photos/rare/{i} ({n}).png": PHOTOS[i] for i in range(100, 120) for n in range(5)})
+    dataset = load("photos")
+    assert dataset.test.y[scored(dataset).rows].bincount().tolist() == [10, 10]
+    other = load("photos", "--limit", 20, "--image-size", 8)
+    assert other.test.ids.tolist() == dataset.test.ids.tolist()
+
+
+def test_a_subject_that_was_copied_stays_with_its_copy():
+    names = [(subject, name) for subject in range(24) for name in (subject, f"{subject} copy")]
+    save({f"photos/{s % 2}/{name}/{i}.png": PHOTOS[2 * s + i] for s, name in names for i in (0, 1)})
+    dataset = load("photos")
+    assert len(scored(dataset).rows) == len(dataset.test) == 8
+
+
+# ---- Edited copies
+
+
+@pytest.mark.parametrize("each", [3, 7])
+def test_edited_copies_stay_on_one_side_in_a_folder_and_in_an_array(each):
+    x = edited(PHOTOS[:94], each)
+    photo = np.arange(len(x)) // each
+    save({f"photos/{p % 2}/photo{p}_{i % each}.png": x[i] for i, p in enumerate(photo)})
+    folder, array = load("photos"), built(x, photo % 2)
+    trained, tested = ({name.split("_")[0] for name in s.ids} for s in (folder.train, folder.test))
+    assert not trained & tested and 0.09 < len(folder.test) / len(x) <= 0.2
+    assert not set(photo[array.train.ids]) & set(photo[array.test.ids])
+
+
+def test_only_the_one_class_of_ten_with_edited_copies_is_split_by_its_order():
+    x = np.concatenate([PHOTOS[:540], edited(PHOTOS[540:560], 5)])
+    y = np.r_[np.arange(540) % 9, [9] * 100]
+    held = built(x, y).test.ids.tolist()
+    assert held[:54] == plain_test_rows(y)[:54] and held[54:] == [*range(held[54], 640)]
+
+
+@pytest.mark.parametrize("n", [40, 400, 2000])
+def test_images_without_copies_keep_their_split(n):
+    y = np.arange(n) % 10
+    dataset = built(PHOTOS[:n], y)
+    assert dataset.test.ids.tolist() == plain_test_rows(y) and not dataset.held_out.is_new
+
+
+@pytest.mark.parametrize("x", [PHOTOS[:60].repeat(5, axis=0), edited(PHOTOS[:60], 5)], ids="ab")
+def test_the_test_of_the_views_judges_no_image_by_its_copy(x, monkeypatch):
+    errors = []
+    monkeypatch.setattr(your_data.diagnosis, "report_views", lambda *a: errors.append(a[0]))
+    images = torch.from_numpy(x)[:, None].repeat(1, 3, 1, 1)
+    arbitrary = Split(images, torch.arange(300) // 5 % 2, np.arange(300))
+    your_data.keeps_labels(arbitrary, [], torch.device("cpu"))
+    assert errors[0] > 30
+
+
+# ---- Adaptation, and the runs of earlier releases
+
+
+def test_a_target_that_we_split_is_scored_whole_and_a_source_is_not():
+    for name, photos in ("studio", PHOTOS[:60]), ("street", PHOTOS[60:120]):
+        save({f"{name}/{i % 2}/{i}.png": x for i, x in enumerate(photos)})
+    result = train("train_uda", "--domains", "studio", "street", *IMAGES, "--epochs", 0)
+    assert [test["test_size"] for test in result["tests"].values()] == [60, 60]
+    assert result["left_out"] == {} and len(result["sources"]) == 2
+
+
+def test_a_target_that_is_a_copy_of_the_source_gets_no_accuracy():
+    x, y = survey(200)
+    for name in "a", "b":
+        np.savez(name, x_train=x, y_train=y)
+    said = run("train_uda", "--domains", "a.npz", "b.npz", "--source", "a", *TABLE).stdout
+    assert "a->b has no accuracy" in said and "average" not in said
+
+
+@pytest.mark.parametrize("name", ["oversampled_ssl", "oversampled_sup"])
+def test_a_run_of_0_5_0_whose_split_has_changed_gives_features_and_no_figure(name):
+    shutil.copytree(ROOT / "tests/stored_runs/0.5.0" / name, "out")
+    x, y = survey(200)
+    np.savez("survey.npz", x_train=x, y_train=y)
+    flags = ["--dataset", "survey.npz", "--width", 4, "--depth", 1, "--epochs", 1]
+    line = refusal(f"train_{name[-3:]}", *flags, "--batch-size", 64, "--out", "out")
+    assert "split it in another way" in line
+    for more in "--limit 50", "--predict survey.npz --out p.csv", "--export f.npz":
+        said = run("probe", "--checkpoint", "out", "--dataset", "survey.npz", *more.split()).stdout
+        assert "no accuracy" in said and "%" not in said
+    exported = np.load("f.npz")
+    stored = np.load("out/features.npy")[exported["rows_test"]]
+    np.testing.assert_allclose(exported["x_test"], stored, atol=1e-5)
