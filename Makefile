@@ -27,5 +27,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.to-test: .venv/.to-run Makefile
-	$(BIN)/pip install scipy matplotlib ruff mypy pytest pytest-xdist hatchling
+	$(BIN)/pip install scipy matplotlib pandas ruff mypy pytest pytest-xdist hatchling
 	touch $@

@@ -83,7 +83,15 @@ RECIPES: dict[str, dict[str, Any]] = {
     ),
     # Not in the paper: what changes if --init gives another program's weights. They are good
     # already, and a high rate or Muon would spoil them (docs/your-data.md).
-    "pretrained": dict(optimizer="sgd", lr=0.001, view_scale=1.0, batch_size=64, epochs=2),
+    "pretrained": dict(
+        optimizer="sgd",
+        lr=0.001,
+        arch="resnet50",
+        image_size=128,  # they were trained on large pictures, and do far worse on small ones
+        view_scale=1.0,
+        batch_size=64,
+        epochs=2,
+    ),
 }
 # Not in the paper: train_uda.py's demo. With the settings of "demo", it is too short to adapt.
 RECIPES["demo's domains"] = RECIPES["fast"] | dict(recipe="fast", width=128, epochs=20, tau=0.1)
@@ -226,7 +234,7 @@ def load(name: str, args: Namespace, like: Scaling | None = None, title: str = "
 def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
     """A data set in the CPU's memory. It is scaled as like says, or else as args says."""
     root, size, limit = Path(os.path.expanduser(args.data_dir)), args.image_size, args.limit
-    ranges, white = like or args._scaling
+    scaling = like or args._scaling
     if name in DEMOS:
         return demo(name, size, limit)
     if name in DOMAINS:  # a group's domains, as one data set
@@ -234,7 +242,7 @@ def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
     if name in downloads.SOURCES:  # torchvision's
         return arrays.build(name, downloads.fetch(name, root), size, limit)
     if name not in NAMES and Path(name).is_file():  # the user's .npz
-        return arrays.read(Path(name), size, limit, ranges)
+        return arrays.read(Path(name), size, limit, scaling)
 
     # The other data sets are folders of image files.
     held_out = None
@@ -253,7 +261,15 @@ def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
         look = partial(images.look_at, folder, size=size, limit=limit, data_dir=root)
         train, test, classes, held_out = folders.layout(folder, look)
     dataset = images.read(
-        name, folder, train, test, classes, size=size, limit=limit, data_dir=root, white=white
+        name,
+        folder,
+        train,
+        test,
+        classes,
+        size=size,
+        limit=limit,
+        data_dir=root,
+        white=scaling.white,
     )
     return replace(dataset, held_out=held_out)
 

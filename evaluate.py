@@ -148,6 +148,9 @@ def transfer(
     found: dict[str, dict] = {"pairs": {}, "sources": {}, "mismatch": {}, "left_out": {}}
     tests = {}
     for source, targets in plan.items():
+        if problem := scoring.too_many_classes(domains[source]):
+            found.setdefault("no_accuracy", {})[f"{source}->{source}"] = problem
+            continue
         f = embed(model, domains[source].train)
         classify = fit_classifier(kind, model, domains[source], f)
         for name, domain in domains.items():

@@ -19,7 +19,7 @@ import classifiers
 import data
 from evaluate import choose_classifier, embed, fit_classifier, score, transfer
 from model import BASELINES, Encoder, build
-from plumbing import checkpoints, devices, display, probe_io, weights
+from plumbing import checkpoints, devices, display, probe_io, scoring, weights
 from plumbing.dataset import Dataset, checksum, union
 from plumbing.display import live
 from plumbing.errors import Mistake, is_main, launch, say, warn
@@ -109,6 +109,8 @@ def predict(
     """Fit this kind of classifier on the data set, and write --predict's labels into --out."""
     if dataset.train.y is None:
         raise Mistake("--predict needs labels to learn from: give a --dataset that has some")
+    if problem := scoring.too_many_classes(dataset):
+        raise Mistake(problem)
     new, given = probe_io.read_new(Path(args.predict).expanduser(), args, dataset)
     f = embed(model, dataset.train)
     classify = fit_classifier(kind, model, dataset, f)

@@ -74,7 +74,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
 
     # ---- Processes. `torchrun --nproc-per-node 2` starts this script twice, once for each GPU.
-    device = devices.choose(args.device)
+    device = devices.choose(your_data.device_name(args))
     if devices.processes() > 1 and not dist.is_initialized():
         backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(backend, timeout=devices.PATIENCE, device_id=gpu)

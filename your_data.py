@@ -17,9 +17,10 @@ import augment
 import classifiers
 import data
 from model import pooled
-from plumbing import arrays, checkpoints, copies, diagnosis, flags, weights
+from plumbing import arrays, checkpoints, copies, devices, diagnosis, flags, resuming, weights
 from plumbing.dataset import Scaling, Split, fit_batch_size, floats
 from plumbing.devices import gather
+from plumbing.errors import Mistake
 
 # ---- The recipe, what a run takes from an earlier one, and the flags
 
@@ -36,7 +37,8 @@ def settings(
     args = flags.resolve(script, parser, given, recipe)
     args._inherited, args._scaling = inheritance(args, given)
     for name, value in args._inherited.items():
-        if getattr(given, name) is None:
+        is_left_to_the_test = name in CHANGES and getattr(args, name) is None
+        if getattr(given, name) is None and not is_left_to_the_test:
             setattr(args, name, value)
     flags.check(args, is_table=arrays.is_table(args.dataset))
     return args
@@ -50,25 +52,38 @@ def inheritance(args: Namespace, given: Namespace) -> tuple[dict[str, Any], Scal
     is_published = all(name in data.NAMES for name in flags.data_names(args))
     if flags.begun(args) and (args.init or not is_published):  # it is being continued
         saved = checkpoints.read(Path(args.out))
-        tested = {name: saved["args"][name] for name in CHANGES if getattr(args, name) is None}
-        return saved["inherited"] | tested, Scaling(saved["ranges"], saved["white"])
+        return saved["inherited"], Scaling(saved["ranges"], saved["white"])
     if args.init:
         saved = weights.read(Path(args.init).expanduser())
         white = saved["white"] if saved["chose_white"] else 0
-        return defaults_from(saved, args, given), Scaling(saved["ranges"], white)
+        return defaults_from(saved, args, given), Scaling(saved["ranges"], white, is_open=True)
     return {}, Scaling()
 
 
 def defaults_from(saved: dict[str, Any], args: Namespace, given: Namespace) -> dict[str, Any]:
     """The defaults that the weights of --init bring: those of INHERITED, and a recipe."""
-    network = {name: saved["args"][name] for name in INHERITED} if "args" in saved else {}
+    network = {}
+    if earlier := saved.get("args"):
+        network = {name: earlier[name] for name in INHERITED}
+        network |= {name: False for name in CHANGES if not earlier[name]}  # what was off stays off
     if saved["pretrained"]:  # from another program, so fine-tune gently, whatever the recipe
+        if arrays.is_table(args.dataset):
+            raise Mistake("the weights of --init are for images, and this is a table: leave it out")
         return data.RECIPES["pretrained"] | network
     if given.recipe:  # that recipe's defaults are in args already
         return network
     # Take the earlier run's recipe, as it applies to this run's data.
     recipe = data.recipe(*flags.data_names(args), choice=network["recipe"])
     return {name: recipe[name] for name in data.RECIPES.get(network["recipe"], {})} | network
+
+
+def device_name(args: Namespace) -> str:
+    """--device. The paper's recipe takes days on a CPU, so it insists on a machine's GPU."""
+    is_demo = all(name in data.DEMOS for name in flags.data_names(args))
+    is_fine_tuning = data.RECIPES["pretrained"].keys() <= args._inherited.keys()
+    is_for_a_laptop = is_demo or is_fine_tuning or arrays.is_table(args.dataset)
+    needs_gpu = args.recipe == "paper" and not is_for_a_laptop
+    return "cuda" if args.device == "auto" and needs_gpu and devices.has_gpu() else args.device
 
 
 # ---- The defaults that depend on the samples
@@ -82,6 +97,9 @@ def fit_settings(args: Namespace, train: Split, *sources: Split) -> None:
     The run trains on train. sources are the labelled splits. If there is one, its labels test the
     views. If there are several, there is no test, since each of them is also a target.
     """
+    begun = checkpoints.read(Path(args.out))["args"] if flags.begun(args) else None
+    if begun:
+        resuming.check_processes(args.out, begun["batch_size"])
     args.batch_size = fit_batch_size(train, args)  # a default one shrinks if the data is smaller
     if args.epochs is None:
         enough = math.ceil(FEWEST_STEPS / (len(train) // args.batch_size))
@@ -89,20 +107,23 @@ def fit_settings(args: Namespace, train: Split, *sources: Split) -> None:
 
     changes = [name for name in CHANGES if getattr(args, name) is None]
     has_image_views = "flip" not in flags.idle(args)
-    if len(sources) > 1:
+    if begun:
+        is_on = begun
+    elif len(sources) > 1:
         is_on = {"recolour": True, "flip": False}  # a mirror may erase the label
     elif changes and sources[0].y is not None and has_image_views:
         is_on = keeps_labels(sources[0], changes, train.x.device)
     else:  # there is nothing to test
-        is_on = {"recolour": True, "flip": True}
-    for name in changes:
-        setattr(args, name, is_on[name])
+        is_on = {}
+    for name in changes:  # where nothing has decided, a change is on, unless --init had it off
+        setattr(args, name, is_on.get(name, args._inherited.get(name, True)))
 
 
 def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> dict[str, bool]:
     """The test of the views: for each change, whether the classes can still be told apart.
 
     A view that erases the label, such as a mirrored arrow, makes wrong connections in the graph.
+    If the test cannot tell, the result is empty.
     """
     labelled, fifths = copies.in_fifths(labelled)  # so that no image is judged by its copy
     with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
@@ -121,6 +142,9 @@ def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> d
     limit = plain + max(plain / 2, 5, 100 * 5 / len(rows))
     errors = dict(zip(changes, changed, strict=True))
     keeps = {name: errors[name] < limit for name in changes}
+    by_guessing = 100 * (1 - 1 / len(labelled.labels[rows].unique()))
+    if all(keeps.values()) and limit > by_guessing:  # even an erased label would pass
+        keeps = {}
     diagnosis.report_views(plain, errors, keeps)
     return keeps
 

@@ -6,14 +6,23 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
 from plumbing.copies import THUMBNAIL, Looks, distinct, hashes, looks_of
-from plumbing.dataset import MAX_BYTES, Dataset, Listing, Split, assemble, check_size, sample
+from plumbing.dataset import (
+    MAX_BYTES,
+    Dataset,
+    Listing,
+    Scaling,
+    Split,
+    assemble,
+    check_size,
+    sample,
+)
 from plumbing.errors import Mistake, one_line, say, some, warn
 from plumbing.images import OVERSHOOT, WHITES, smallest_white, square
 from plumbing.splits import hold_out, number_classes
@@ -22,6 +31,7 @@ KEYS = ("x_train", "y_train", "x_test", "y_test")
 EXPORTED = ("files_", "rows_")  # the further arrays in a file from probe.py --export
 MISSING = ("nan", "NaN", "<NA>")  # what numpy and pandas make of a gap in text labels
 KEEP = "if that is a measurement, such as a time, add 0.5 to it"
+NO_VOLUMES = "we read no volumes or videos, and only images with one channel or three"
 SAVE = "np.savez('data.npz', x_train=x, y_train=y)"
 
 
@@ -72,13 +82,14 @@ def misshapen(found: dict[str, tuple[int, ...]]) -> str | None:
         if x not in found:
             return f"there is {y} but no {x}" if y in found else None
         shape = found[x]
-        if len(shape) not in (2, 3, 4) or 0 in shape[1:] or found["x_train"][0] == 0:
+        if len(shape) > 4:
+            return f"{x} is {shape}; {NO_VOLUMES}"
+        if len(shape) < 2 or 0 in shape[1:] or found["x_train"][0] == 0:
             one_row = f" (for a single row, {x}[None])" if len(shape) == 1 else ""
             problem = f"{x} is {shape}, not N x H x W (x 3) or N x D{one_row}"
             return f"{problem}; try {x}.reshape(len({x}), -1)"
         if len(shape) == 4 and shape[3] not in (1, 3):
-            mend = ".transpose(0, 2, 3, 1)" if shape[1] in (1, 3) else "[..., :3]"
-            return f"{x} is {shape}, not N x H x W x 3; save {x}{mend}"
+            return f"{x} is {shape}, not N x H x W x 3; {channel_advice(x, shape)}"
         if 2 in (len(shape), len(found["x_train"])) and shape[1:] != found["x_train"][1:]:
             return f"{x} is {shape} but x_train is {found['x_train']}; give both the same columns"
         if y in found and found[y] not in (shape[:1], (shape[0], 1)):
@@ -90,6 +101,16 @@ def misshapen(found: dict[str, tuple[int, ...]]) -> str | None:
                 f" used. Only if every row has exactly one 1, save {y}.argmax(1)"
             )
     return None
+
+
+def channel_advice(x: str, shape: tuple[int, ...]) -> str:
+    if shape[1] in (1, 3):
+        return f"save {x}.transpose(0, 2, 3, 1)"
+    if shape[3] == 4:
+        return f"if the fourth channel is transparency, save {x}[..., :3]"
+    if shape[1] == 4:
+        return f"if the fourth channel is transparency, save {x}[:, :3].transpose(0, 2, 3, 1)"
+    return NO_VOLUMES
 
 
 def looks_like_one_image(found: dict[str, tuple[int, ...]]) -> str | None:
@@ -114,7 +135,7 @@ def is_table(name: str) -> bool:
     return path.is_absolute() and path.is_file() and len(shapes(path)["x_train"]) == 2
 
 
-def read(path: Path, size: int, limit: int | None, ranges: Tensor | None = None) -> Dataset:
+def read(path: Path, size: int, limit: int | None, scaling: Scaling | None = None) -> Dataset:
     found = shapes(path)
     if unused := [key for key in found if key not in KEYS and not key.startswith(EXPORTED)]:
         warn(f"{path}: ignoring {', '.join(unused)}; the names we read are {', '.join(KEYS)}")
@@ -122,7 +143,7 @@ def read(path: Path, size: int, limit: int | None, ranges: Tensor | None = None)
         warn(f"{path}: {doubt}")
     count = min(found["x_train"][0], limit or math.inf) + found.get("x_test", (0,))[0]
     check_size(str(path), int(count), sample_shape(found, size))
-    return build(str(path), load(path), size, limit, ranges)
+    return build(str(path), load(path), size, limit, scaling)
 
 
 def load(path: Path) -> dict[str, np.ndarray]:
@@ -135,13 +156,13 @@ def build(
     arrays: Mapping[str, np.ndarray],
     size: int,
     limit: int | None,
-    ranges: Tensor | None = None,
+    scaling: Scaling | None = None,
 ) -> Dataset:
-    """The data set in these arrays. A table is scaled by ranges if given, or else by its own."""
+    """The data set in these arrays. A table takes the ranges of scaling, or else its own."""
+    check_values(source, arrays)
     listings = {}
     for split in "train", "test":
         if (x := arrays.get(f"x_{split}")) is not None and len(x) > 0:
-            check_values(source, f"x_{split}", x)
             y = arrays.get(f"y_{split}")
             y = None if y is None else plain_labels(source, f"y_{split}", y)
             listings[split] = Listing(np.arange(len(x)), y)
@@ -160,18 +181,12 @@ def build(
         first, second = (resized(x, listing, size) for x, listing in parts)
         return assemble(first, second, classes, held_out=held_out)
 
-    leak = ""
-    if ranges is None:
-        ranges = torch.from_numpy(measure(source, x_train[train.ids]))
-        ranges[1, counters] = ranges[0, counters]  # so that these columns count as constant
-        if counters:
-            say(one_line(f"{source}: ignoring the row numbers in column {some(counters)}; {KEEP}"))
-    if ranges.shape[1] != x_train.shape[1]:
-        raise Mistake(f"{source} has {x_train.shape[1]} columns, but {ranges.shape[1]} are needed")
+    ranges, leak = ranges_of(source, x_train, train.ids, counters, scaling or Scaling()), ""
     if in_use := [j for j in counters if ranges[1, j] > ranges[0, j]]:
         leak = f"the network reads column {some(in_use)}, whose row numbers can give labels away"
-    first, second = (part.filled(scaled(x, part.ids, ranges.numpy()), None) for x, part in parts)
-    return assemble(first, second, classes, ranges=ranges, leak=leak, held_out=held_out)
+    first, second = (part.filled(scaled(x, part.ids, ranges), None) for x, part in parts)
+    as_stored = torch.from_numpy(ranges)
+    return assemble(first, second, classes, ranges=as_stored, leak=leak, held_out=held_out)
 
 
 def look_at(x: np.ndarray, listing: Listing, counters: list[int]) -> Looks:
@@ -181,24 +196,36 @@ def look_at(x: np.ndarray, listing: Listing, counters: list[int]) -> Looks:
     return Looks(hashes(np.delete(x, counters, axis=1) if counters else x)[listing.ids])
 
 
-def check_values(source: str, key: str, x: np.ndarray) -> None:
-    low, high = x.min(), x.max()  # NaN, if there is one
-    if not (np.isfinite(low) and np.isfinite(high)):
-        place = np.unravel_index(np.isfinite(x).argmin(), x.shape)
-        where = f"row {place[0]}, column {place[1]}" if x.ndim == 2 else f"image {place[0]}"
-        raise Mistake(
-            f"{source}: {key} has {x[place]} in {where}, counted from 0; drop or fill it, as in"
-            f" np.nan_to_num({key}, posinf=0, neginf=0)"
-        )
-    if x.ndim > 2 and x.dtype.kind in "iu" and (low, high) == (0, 1):
+def check_values(source: str, arrays: Mapping[str, np.ndarray]) -> None:
+    samples = {key: arrays[key] for key in ("x_train", "x_test") if len(arrays.get(key, ()))}
+    spans = {key: (float(x.min()), float(x.max())) for key, x in samples.items()}  # or NaN
+    for key, x in samples.items():
+        if not np.isfinite(spans[key]).all():
+            place = np.unravel_index(np.isfinite(x).argmin(), x.shape)
+            where = f"row {place[0]}, column {place[1]}" if x.ndim == 2 else f"image {place[0]}"
+            raise Mistake(
+                f"{source}: {key} has {x[place]} in {where}, counted from 0; drop or fill it, as in"
+                f" np.nan_to_num({key}, posinf=0, neginf=0)"
+            )
+    for key, x in samples.items():
+        if x.ndim > 2:
+            check_pixels(source, key, x.dtype, spans)
+
+
+def check_pixels(source: str, key: str, dtype: np.dtype, spans: dict[str, Any]) -> None:
+    """Refuse images in other units. spans has each array's lowest and highest value."""
+    low, high = spans[key]
+    if dtype.kind in "iu" and (low, high) == (0, 1):
         raise Mistake(f"{source}: as bytes, {key}'s 0 and 1 are both black; save {key} * 1.0")
-    white = 1 if x.dtype.kind == "f" else 255
-    if x.ndim > 2 and (low < -OVERSHOOT or high > white + OVERSHOOT):
-        mend = f"({key} - {key}.min()) / np.ptp({key})"
-        mend = f"{key} / {smallest_white(high)}" if low >= 0 and high <= WHITES[-1] else mend
+    if low < -OVERSHOOT or high > (1 if dtype.kind == "f" else 255) + OVERSHOOT:
+        # One formula must suit both splits, or else the test images would be lighter or darker.
+        lowest, highest = np.min([*spans.values()]), np.max([*spans.values()])
+        mend = f"({key} - {float(lowest)}) / {float(highest - lowest)}"
+        if lowest >= 0 and highest <= WHITES[-1]:
+            mend = f"{key} / {smallest_white(highest)}"
         raise Mistake(
-            f"{source}: {key} is {x.dtype} from {low:g} to {high:g}, but images are bytes, or"
-            f" floats in 0 to 1; save {mend}"
+            f"{source}: {key} is {dtype} from {low:g} to {high:g}, but images are bytes, or floats"
+            f" in 0 to 1. Scale all your images alike, and save {mend}"
         )
 
 
@@ -250,6 +277,30 @@ def resized(x: np.ndarray, listing: Listing, size: int) -> Split:
 # ---- Scaling the columns of a table to 0 to 1
 # The scaling is stored as `ranges`, with one column for each column of the table. Its first two
 # rows are the minima and the maxima. If the table has outliers, two more hold the clip's bounds.
+
+
+def ranges_of(
+    source: str, x: np.ndarray, rows: np.ndarray, counters: list[int], scaling: Scaling
+) -> np.ndarray:
+    """The ranges of scaling, or else those of these rows. Row numbers count as constant."""
+    if scaling.ranges is None:
+        ranges = measure(source, x[rows])
+        ranges[1, counters] = ranges[0, counters]
+        if counters:
+            say(one_line(f"{source}: ignoring the row numbers in column {some(counters)}; {KEEP}"))
+        return ranges
+
+    ranges = scaling.ranges.numpy()
+    if ranges.shape[1] != x.shape[1]:
+        raise Mistake(f"{source} has {x.shape[1]} columns, but {ranges.shape[1]} are needed")
+    is_new = ranges[0] == ranges[1]  # these columns were constant in the earlier run
+    is_new[counters] = False
+    if not (scaling.is_open and is_new.any()):
+        return ranges
+    measured = measure(source, x[rows] * is_new)
+    unclipped = np.full((2, x.shape[1]), [[-np.inf], [np.inf]])
+    then, now = (np.vstack([part, unclipped])[:4] for part in (ranges, measured))
+    return np.where(measured[1] > measured[0], now, then)
 
 
 def measure(source: str, x: np.ndarray) -> np.ndarray:

@@ -1,7 +1,9 @@
 """checkpoint.pt: writing it, and reading that of any release without running code from it."""
 
 import io
+import re
 import zipfile
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,7 @@ def read(path: Path) -> dict[str, Any]:
 def file_at(path: Path) -> Path:
     path = path / "checkpoint.pt" if path.is_dir() else path
     if not path.is_file():
-        raise Mistake(f"there is no checkpoint at {path}; give a run's folder or its checkpoint.pt")
+        raise Mistake(f"there is no checkpoint at {path}; give a run's folder, or the file itself")
     return path
 
 
@@ -89,12 +91,14 @@ def unpack(path: Path, remedy: str) -> Any:
             if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():
                 raise zipfile.BadZipFile
             file.seek(0)
-            return torch.load(file, map_location="cpu", weights_only=True)
+            # Many programs save their flags beside the weights. A Namespace holds only values.
+            with torch.serialization.safe_globals([Namespace]):
+                return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged archive raises many kinds
-            raise Mistake(
-                f"{path} is truncated or damaged, was not written by torch.save, or holds pickled"
-                f" objects, which we never load; {remedy}"
-            ) from error
+            problem = "is truncated or damaged, or was not written by torch.save"
+            if refused := re.search(r"GLOBAL (\S+)", str(error)):
+                problem = f"holds a pickled {refused[1]}, which we never load, as it could run code"
+            raise Mistake(f"{path} {problem}; {remedy}") from error
 
 
 def seen_by(checkpoint: dict[str, Any], dataset: Dataset) -> Seen:

@@ -6,6 +6,7 @@ import os
 import platform
 import shutil
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from datetime import timedelta
@@ -15,12 +16,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from plumbing.errors import Mistake, from_torchrun, is_out_of_memory
+from plumbing.errors import Mistake, from_torchrun, is_out_of_memory, warn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # How long processes wait for one another. It is long, since one of them may be decoding or
 # evaluating alone. If a process dies, torchrun ends the job without this wait.
 PATIENCE = timedelta(hours=6)
+MEND_GPU = "To use it, mend its driver, or install a torch that suits both (https://pytorch.org)"
 
 
 def rank() -> int:
@@ -37,7 +39,10 @@ def cores() -> int:
 
 
 def choose(name: str) -> torch.device:
-    """The device behind --device. On CUDA, each process of a machine takes its own GPU."""
+    """The device behind --device. On CUDA, each process of a machine takes its own GPU.
+
+    If we cannot use the machine's GPU, auto goes on with the CPU, if there is only one process.
+    """
     launched = all(map(os.environ.get, ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]))
     if (rank(), processes()) != (0, 1) and not launched:
         raise Mistake("RANK or WORLD_SIZE is set, but not by torchrun: unset them, or use torchrun")
@@ -46,43 +51,46 @@ def choose(name: str) -> torch.device:
         "mps": torch.backends.mps.is_available() and processes() == 1,
         "cpu": True,
     }
-    if name == "auto":
-        name = next(name for name in present if present[name])
-    if not present[name]:
-        raise Mistake(f"--device {name}: {name.upper()} is not available here; use --device cpu")
-    if name != "cuda":
-        return torch.device(name)
+    kind = next(kind for kind in present if present[kind]) if name == "auto" else name
+    if not present[kind]:
+        raise Mistake(f"--device {kind}: {kind.upper()} is not available here; use --device cpu")
+    if kind != "cuda":
+        return torch.device(kind)
     if from_torchrun("LOCAL_WORLD_SIZE", 1) > (gpus := torch.cuda.device_count()) > 0:
         remedy = f"use --nproc-per-node {gpus}, or --device cpu"
         raise Mistake(f"there are more processes than GPUs: {remedy}")
-    device = torch.device("cuda", from_torchrun("LOCAL_RANK", 0))
-    check_gpu(device)
+
+    gpu = torch.device("cuda", from_torchrun("LOCAL_RANK", 0))
+    if problem := try_gpu(gpu):
+        if name == "cuda" or processes() > 1:
+            raise Mistake(f"{problem}. {MEND_GPU}; on Kaggle, choose the T4. Or use --device cpu")
+        warn(f"{problem}, so this runs on the CPU. {MEND_GPU}")
+        return torch.device("cpu")
     torch.backends.cudnn.benchmark = True
-    return device
+    return gpu
 
 
 def has_gpu() -> bool:
-    """Whether this machine offers a GPU for CUDA, even one that this torch cannot use."""
-    if torch.backends.cuda.is_built():  # it also counts the GPUs whose driver is too old
-        return torch.cuda.device_count() > 0
+    """Whether this machine has a GPU that the user has not hidden, even one that we cannot use.
+
+    We only look for nvidia-smi, and never start it: beside a broken driver, it can hang.
+    """
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return bool(shutil.which("nvidia-smi")) and not is_hidden
+    return torch.cuda.device_count() > 0 or (bool(shutil.which("nvidia-smi")) and not is_hidden)
 
 
-def check_gpu(gpu: torch.device) -> None:
-    """Try one operation, and stop if it fails. A run meant for a GPU takes days on a CPU."""
+def try_gpu(gpu: torch.device) -> str:
+    """Try one operation on this GPU. Returns what went wrong, or ""."""
     try:
-        torch.ones(1, device=gpu).add(1).item()
+        with warnings.catch_warnings(action="ignore"):  # torch's, which repeat the error at length
+            torch.ones(1, device=gpu).add(1).item()
         torch.cuda.set_device(gpu)
     except (RuntimeError, AssertionError) as error:  # the second, from a torch without CUDA
         if is_out_of_memory(error):
             raise
-        cause = str(error).splitlines()[0].split(". ")[0]
-        raise Mistake(
-            f"torch {torch.__version__} cannot use this machine's GPU {gpu.index} ({cause})."
-            " Install a torch that suits the GPU and its driver (https://pytorch.org), or add"
-            " --device cpu. On Kaggle, choose the T4"
-        ) from error
+        cause = str(error).partition("\n")[0].split(". ")[0]
+        return f"torch {torch.__version__} cannot use this machine's GPU {gpu.index} ({cause})"
+    return ""
 
 
 def precision(asked: str, device: torch.device) -> str:

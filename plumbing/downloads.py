@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torchvision import datasets
 
-from plumbing.errors import Mistake
+from plumbing.errors import Mistake, some
 from plumbing.files import locked
 
 # torchvision's class, and what it reads in --data-dir.
@@ -65,7 +65,11 @@ def download(name: str, root: Path) -> dict[str, np.ndarray]:
     shutil.rmtree(staging, ignore_errors=True)  # of a process that was killed
     staging.mkdir()
     archive = source.filename if name.startswith("cifar") else ""
-    remedy = f"put {archive or ' and '.join(parts)} into {root} (--data-dir)"
+    # The files that we look for, as they are published.
+    published = [f"{parts[0]}/raw/{file}" for file, _ in getattr(source, "resources", [])]
+    first, *others = [archive] if archive else published or parts
+    beside = f", with {some([Path(file).name for file in others])} beside it" if others else ""
+    remedy = f"put it at {root.resolve() / first}{beside}, or change --data-dir"
     print(f"downloading {name}; if you have it already, {remedy}", flush=True)
     try:
         # Use the archives that the user has brought. torchvision checks them, and unpacks them.
@@ -76,8 +80,7 @@ def download(name: str, root: Path) -> dict[str, np.ndarray]:
         # Move torchvision's progress bar to stdout, so that stderr holds only our errors.
         with contextlib.redirect_stderr(sys.stdout), time_limit():
             if archive:
-                with contextlib.suppress(Exception):  # then torchvision goes to the original
-                    datasets.utils.download_url(MIRROR + archive, staging, md5=source.tgz_md5)
+                try_mirror(MIRROR + archive, staging, source.tgz_md5, remedy)
             arrays = open_splits(name, staging, download=True)
         for file in [f for f in staging.rglob("*") if f.relative_to(staging).parts[0] in parts]:
             if file.is_file():
@@ -86,10 +89,26 @@ def download(name: str, root: Path) -> dict[str, np.ndarray]:
                 file.replace(target)
         return arrays
     except Exception as error:
-        why = " ".join(str(error).split())[:200]
-        raise Mistake(f"the download of {name} failed ({why}); run again, or {remedy}") from error
+        problem = f"the download of {name} failed ({briefly(error)})"
+        raise Mistake(f"{problem}; run again, or fetch it by hand and {remedy}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def try_mirror(url: str, folder: Path, md5: str, remedy: str) -> None:
+    """If the mirror fails, torchvision goes on to the original host."""
+    try:
+        datasets.utils.download_url(url, folder, md5=md5)
+    except Exception as error:
+        print(
+            f"the mirror failed ({briefly(error)}), so we try the original host, which can take an"
+            f" hour. Or fetch {url} by hand, and {remedy}",
+            flush=True,
+        )
+
+
+def briefly(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
 
 
 @contextlib.contextmanager

@@ -139,7 +139,7 @@ def training(
         "--init",
         None,
         "start from a run, whose recipe and network become the defaults, or fine-tune a ResNet-50"
-        " with torchvision's names (default: random weights)",
+        " with torchvision's names at 128 pixels (default: random weights)",
         type=os.path.normpath,
     )
 

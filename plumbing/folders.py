@@ -113,14 +113,16 @@ def layout(root: Path, look: Look) -> Layout:
     usable = {}
     for folder in test_folders:
         listing = by_class(root, folder if inner == train_folder else unwrap(files, folder))
-        if is_test_split(listing, folder.removeprefix(top), classes):
+        if is_test_split(listing, classes):
             usable[folder] = listing
     # Prefer a folder with labels, so a labelled val/ wins over an unlabelled test/.
     test_folder = min(usable, key=lambda folder: usable[folder].y is None, default=inner)
-    if test_folders and not usable and len(classes) > 1:
+    lacks_labels = bool(test_folders and not usable and len(classes) > 1)
+    if lacks_labels:
         warn(
-            f"{root / test_folders[0]} has no class folders,"
-            f" so we hold out a part of {root / train_folder}"
+            f"{root / test_folders[0]} has no class folders, so we hold out a part of"
+            f" {root / train_folder}. To label its images, give it to probe.py as --predict. For"
+            " their features, give it as --dataset, with --export"
         )
 
     # Of the remaining files, those under unlabelled/ join the training. The others get a warning.
@@ -134,13 +136,17 @@ def layout(root: Path, look: Look) -> Layout:
     }
     if unused:
         verb = "is" if len(unused) == 1 else "are"
-        warn(f"{root}: {some(sorted(unused))} {verb} not used; we read train/, and test/ or val/")
+        used = " and ".join(dict.fromkeys([inner or "./", test_folder or "./"]))
+        warn(f"{root}: {some(sorted(unused))} {verb} not used; we read {used}")
 
     y = None if train.y is None else np.array([*train.y, *[""] * len(unlabelled)])
     train = Listing(np.array([*train.ids, *unlabelled]), y)
     if usable or len(classes) < 2:
         return *number_classes(str(root), train, usable.get(test_folder)), None
-    return hold_out(root, inner, train, look)
+    train, test, names, held_out = hold_out(root, inner, train, look)
+    if held_out and lacks_labels:  # earlier releases trained on all of train/
+        held_out = held_out._replace(is_new=True)
+    return train, test, names, held_out
 
 
 def hold_out(root: Path, inner: str, files: Listing, look: Look) -> Layout:
@@ -183,15 +189,15 @@ def split_folders(root: Path, top: str) -> tuple[str, list[str]]:
     return top, []
 
 
-def is_test_split(listing: Listing, name: str, classes: set[str]) -> bool:
+def is_test_split(listing: Listing, classes: set[str]) -> bool:
     """Whether a folder such as test/ or val/ can serve as the test split.
 
-    A test/ of loose images can: it is there to get features or predictions. A val/ of loose images
-    cannot, nor can a folder with one subfolder that is no class. Their labels are kept elsewhere.
+    If the training images have classes, it needs labels too. Loose images have none, and nor has
+    a single subfolder that is no class.
     """
     labels = set() if listing.y is None else set(listing.y)
-    lacks_labels = len(labels) == 1 or (not labels and name.lower().startswith("val"))
-    return len(listing) > 0 and not (lacks_labels and len(classes) > 1 and not labels & classes)
+    has_labels = len(labels) > 1 or bool(labels & classes)
+    return len(listing) > 0 and (has_labels or len(classes) < 2)
 
 
 def keep_out(folder: Path, outputs: dict[str, str | None]) -> None:

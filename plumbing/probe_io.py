@@ -211,12 +211,12 @@ def read_arrays(
     check_size(f"--predict {path}", count, arrays.sample_shape(shapes, size), IN_PARTS)
 
     content, parts, given = arrays.load(path), [], []
+    arrays.check_values(str(path), content)  # here, so that an error names the right array
     for split in "train", "test":
         x, y = content.get(f"x_{split}"), content.get(f"y_{split}")
         if x is None or len(x) == 0:
             continue
-        arrays.check_values(str(path), f"x_{split}", x)  # here, so that an error names this array
-        parts.append(arrays.build(str(path), {"x_train": x}, size, None, ranges))
+        parts.append(arrays.build(str(path), {"x_train": x}, size, None, Scaling(ranges)))
         if y is None:
             given += [""] * len(x)
         else:
@@ -288,6 +288,9 @@ def report_agreement(
     new: Split, labels: list[str], given: list[str], known: Dataset, seen: Seen
 ) -> None:
     """Say how often the prediction is the given label, on the samples that may be scored."""
+    if not set(given) & set(known.classes):
+        found = some(sorted(set(given) - {""}))
+        return say(one_line(f"no accuracy: the labels {found} are not {some(known.classes)}"))
     names = np.array(given)
     agree = (np.array(labels) == names)[names != ""]
     y = torch.from_numpy(np.unique(names, return_inverse=True)[1])

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from plumbing import checkpoints, display, edits, flags, scoring, weights
+from plumbing import checkpoints, devices, display, edits, flags, scoring, weights
 from plumbing.copies import FEW
 from plumbing.dataset import Dataset
 from plumbing.errors import Mistake, some
@@ -82,6 +82,16 @@ def check_same_code(out: Path, script: Path, saved: dict[str, Any]) -> None:
         )
 
 
+def check_processes(out: str, batch_size: int) -> None:
+    """Refuse to continue a run whose batch these processes cannot share."""
+    possible = [n for n in range(1, batch_size // 2 + 1) if batch_size % n == 0]
+    if devices.processes() not in possible:
+        raise Mistake(
+            f"{out} has batches of {batch_size}, so only these numbers of processes can continue"
+            f" it: {some(possible)}. For a new run, {AFRESH}"
+        )
+
+
 def way_back(settings: dict[str, Any], out: str) -> str:
     """How to get these settings, as in "add --tau 0.5 --no-flip --out runs/a"."""
     words, dropped = [], []
@@ -106,7 +116,7 @@ def check_old_result(out: Path, result: dict[str, Any], dataset: Dataset, seen: 
     if "linear" in result or (result.get("pairs") and not is_sound):
         if dataset.leak:
             raise Mistake(f"the accuracy in {out} is false: {dataset.leak}; {AFRESH}")
-        if not dataset.testable:
+        if not dataset.testable or scoring.too_many_classes(dataset):
             return
         rows, problem = scoring.scored(dataset.test, dataset, seen)
         if problem:

@@ -227,7 +227,7 @@ class Run:
         left = pace * ((args.epochs - self.epoch) * self.steps - self.step)
         has_warmed_up = self.step_looked >= 2 or self.saved > 0  # the first steps may compile
         if left > LONG_RUN and has_warmed_up:
-            has_quicker = args.recipe == "paper" and self.convolves
+            has_quicker = args.recipe == "paper" and self.convolves and not args.init
             advice = "--recipe photos or --recipe fast" if has_quicker else "--limit"
             advice = "" if self.device.type == "cuda" else f"; on a laptop, try {advice}"
             self.warn_once("slow", f"this will take {duration(left)}{advice}")

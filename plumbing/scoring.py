@@ -9,6 +9,7 @@ from torch import Tensor
 from plumbing.copies import FEW, hashes
 from plumbing.dataset import Dataset, Split, join
 
+MAX_SCORES = 10**8  # training samples x classes; a probe holds several tables of that size
 ONE_SAMPLE = (
     "a class consists of copies of one sample, so it cannot be tested."
     " Give it samples that differ, or leave it out"
@@ -49,8 +50,8 @@ def scored(test: Split, dataset: Dataset, seen: Seen) -> Scored:
     If we did not make the split, a few copies may stay, as in published data sets.
     """
     nothing = np.arange(0)
-    if seen.doubt:
-        return Scored(nothing, seen.doubt)
+    if problem := seen.doubt or too_many_classes(dataset):
+        return Scored(nothing, problem)
     if test is dataset.test and dataset.held_out and dataset.held_out.lacks_a_class:
         return Scored(nothing, ONE_SAMPLE)
     is_copy = among(test, record(dataset.train, seen.hashes))
@@ -63,6 +64,17 @@ def scored(test: Split, dataset: Dataset, seen: Seen) -> Scored:
     counts = np.unique(hashes(test.x.numpy())[rows], return_counts=True)[1]
     repeats = (np.sort(counts)[-9:] - 1).sum()  # of the nine commonest samples
     return Scored(nothing, FEW_SAMPLES) if 2 * repeats > len(rows) else Scored(rows)
+
+
+def too_many_classes(dataset: Dataset) -> str:
+    """A sentence if a classifier for this data would be past our limit, or else ""."""
+    n, r = len(dataset.train), len(dataset.classes)
+    if n * r <= MAX_SCORES:
+        return ""
+    return (
+        f"{n:,} samples times {r:,} classes is over the classifiers' limit of {MAX_SCORES:,}."
+        f" probe.py --limit {MAX_SCORES // r} fits them on fewer samples"
+    )
 
 
 def takes_most_of_a_class(is_taken: np.ndarray, y: np.ndarray, least: int) -> bool:

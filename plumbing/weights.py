@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from plumbing import checkpoints
-from plumbing.errors import Mistake, one_line, say
+from plumbing.errors import Mistake, one_line, say, some
 
-SAVE = "load the weights into their model, and call torch.save(model.state_dict(), 'w.pth')"
+SAVE = "get it anew or, in the program that made it, torch.save(model.state_dict(), 'w.pth')"
 COUNTER = "num_batches_tracked"  # older files lack this counter of BatchNorm's, which we never read
 
 
@@ -45,7 +45,10 @@ def read(path: Path) -> dict[str, Any]:
         read_safetensors(file) if file.suffix == ".safetensors" else checkpoints.unpack(file, SAVE)
     )
     if isinstance(content, dict) and "format" not in content and (found := dict(tensors(content))):
-        return checkpoints.LATER_KEYS | dict(model=found, pretrained=True, ranges=None, white=0)
+        keys = {".".join(map(str, place)): place for place in found}  # where each tensor lies
+        model = {name: found[place] for name, place in keys.items()}
+        ours = dict(model=model, keys=keys, pretrained=True, ranges=None, white=0)
+        return checkpoints.LATER_KEYS | ours
     return checkpoints.checked(content, file, SAVE)
 
 
@@ -61,13 +64,13 @@ def read_safetensors(file: Path) -> dict[str, Tensor]:
         raise Mistake(f"{file} is truncated or damaged ({error}); download it again") from error
 
 
-def tensors(content: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The tensors in nested dicts, under names such as state_dict.module.conv1.weight."""
+def tensors(content: dict[Any, Any]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    """The tensors in nested dicts, under keys such as ("state_dict", "module.conv1.weight")."""
     for key, value in content.items():
         if isinstance(value, dict):
-            yield from tensors(value, f"{prefix}{key}.")
+            yield from (((key, *place), tensor) for place, tensor in tensors(value))
         elif torch.is_tensor(value):
-            yield f"{prefix}{key}", value
+            yield (key,), value
 
 
 def digest(weights: dict[str, Tensor]) -> str:
@@ -92,9 +95,13 @@ def initialise(model: Any, init: str, arch: str, classes: list[str]) -> dict[str
     path = Path(init).expanduser()
     saved = read(path)
     if "args" not in saved:
-        prefix, left_out = load_pretrained(model.backbone, saved["model"], arch)
+        (prefix, *others), left_out = load_pretrained(model.backbone, saved["model"], arch)
         where = f"{path} (under {prefix})" if prefix else path
-        say(one_line(f"fine-tuning the backbone in {where}; left out {left_out:,} other tensors"))
+        line = f"fine-tuning the backbone in {where}; left out {left_out:,} other tensors"
+        if others:
+            line += f". Another fits too, under {some(others)} To use it, give --init other.pth"
+            line += f" after this line of Python: {saving_alone(path, saved['keys'], others[0])}"
+        say(one_line(line))
         return saved
 
     was, weights = saved["args"], saved["model"]
@@ -109,8 +116,26 @@ def initialise(model: Any, init: str, arch: str, classes: list[str]) -> dict[str
         raise Mistake(f"an edit has changed what the backbone of --init {path} computes; {remedy}")
     same_classes = not model.classifies or saved["classes"] == classes
     with_head = same_classes and load_if_they_fit(model.head, under("head.", weights))
-    say(one_line(f"starting from the {'backbone and head' if with_head else 'backbone'} of {path}"))
+    line = f"starting from the {'backbone and head' if with_head else 'backbone'} of {path}"
+    if (done := len(saved["log"])) < was["epochs"]:
+        line += f", which is unfinished: epoch {done} of {was['epochs']}"
+    say(one_line(line))
     return saved
+
+
+def saving_alone(path: Path, keys: dict[str, tuple[Any, ...]], prefix: str) -> str:
+    """A line of Python that saves the weights under this prefix as other.pth."""
+    name = next(name for name in keys if name.startswith(prefix))
+    *outer, last = keys[name]
+    start = last.removesuffix(name.removeprefix(prefix))  # the part of prefix in the last key
+    if path.suffix == ".safetensors":
+        load = f"import torch, safetensors.torch; w = safetensors.torch.load_file({str(path)!r})"
+    else:
+        load = "import argparse, torch; torch.serialization.add_safe_globals([argparse.Namespace]);"
+        load += f" w = torch.load({str(path)!r}, 'cpu', weights_only=True)"
+    inside = "".join(f"[{key!r}]" for key in outer)
+    chosen = f"{{k: w[k] for k in w if k.startswith({start!r})}}" if start else "w"
+    return f"{load}{inside}; torch.save({chosen}, open('other.pth', 'xb'))"
 
 
 def load_if_they_fit(part: nn.Module, found: dict[str, Tensor]) -> bool:
@@ -121,10 +146,13 @@ def load_if_they_fit(part: nn.Module, found: dict[str, Tensor]) -> bool:
     return fits
 
 
-def load_pretrained(backbone: nn.Module, weights: dict[str, Tensor], arch: str) -> tuple[str, int]:
+def load_pretrained(
+    backbone: nn.Module, weights: dict[str, Tensor], arch: str
+) -> tuple[list[str], int]:
     """Load this backbone from weights, in which its names may have any prefix.
 
-    Returns that prefix, and the number of other tensors.
+    Returns the prefixes under which it fits, of which we took the first, and the number of tensors
+    that we left out.
     """
     names = [name.split(".")[:-1] for name in backbone.state_dict()]
     network = backbone.get_submodule(".".join(os.path.commonprefix(names)))  # without our wrapper
@@ -137,16 +165,17 @@ def load_pretrained(backbone: nn.Module, weights: dict[str, Tensor], arch: str) 
         inside = under(prefix, weights)
         # Take whole layers. Otherwise a ResNet-101, which has every key of a ResNet-50, would fit.
         candidates[prefix] = {name: inside[name] for name in inside if name.split(".")[0] in layers}
-    prefix = max(candidates, key=lambda prefix: len(candidates[prefix]), default="")
-    found = candidates.get(prefix, weights)
-    if shapes(found) != shapes(state):
+    fitting = [prefix for prefix in candidates if shapes(candidates[prefix]) == shapes(state)]
+    if not fitting:
+        closest = max(candidates.values(), key=len, default=weights)
+        remedy = "" if arch == "resnet50" else ", and leave out --arch or give --arch resnet50"
         raise Mistake(
-            f"the weights of --init do not fit --arch {arch}: it needs {first_extra(state, found)},"
-            f" and the file has {first_extra(found, state)}. Give a ResNet-50 that has"
-            " torchvision's names, with --arch resnet50"
+            f"the weights of --init do not fit --arch {arch}: it needs"
+            f" {first_extra(state, closest)}, and the file has {first_extra(closest, state)}."
+            f" Give a ResNet-50 that has torchvision's names{remedy}"
         )
-    network.load_state_dict(found, strict=False)
-    return prefix, len(weights) - len(found)
+    network.load_state_dict(candidates[fitting[0]], strict=False)
+    return fitting, len(weights) - len(state)
 
 
 def under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,8 +1,11 @@
 import functools
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
+
+from plumbing import devices
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +21,7 @@ def on_one_cpu_thread():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setattr(torch.cuda, "device_count", lambda: 0)
-        patch.setattr(torch.backends.cuda, "is_built", lambda: True)
+        patch.setattr(devices, "shutil", SimpleNamespace(which=lambda name: None))  # no nvidia-smi
         # Cached like the original: torch unwraps it when the first optimiser is made.
         patch.setattr(torch.backends.mps, "is_available", functools.cache(lambda: False))
         yield

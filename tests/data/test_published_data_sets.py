@@ -181,7 +181,15 @@ def test_cifar_comes_from_the_mirror_if_that_is_sound(name, sound, server, monke
     Path("served/mirror", archive).write_bytes(content if sound else content + bytes(8))
     assert len(load(name).train) == 20
     assert server[1][0] == f"/mirror/{archive}" and (f"/{archive}" in server[1]) == (not sound)
-    assert re.search(r"100(\.0)?%", capsys.readouterr().out)  # progress, though in a pipe
+    said = capsys.readouterr().out
+    assert re.search(r"100(\.0)?%", said)  # progress, though in a pipe
+    assert (f"fetch {downloads.MIRROR}{archive} by hand" in said) == (not sound)
+
+
+def test_a_mirror_that_refuses_is_named_with_its_answer(server, monkeypatch, capsys):
+    publish("cifar10", server[0], monkeypatch)
+    assert len(load("cifar10").train) == 20
+    assert "the mirror failed (HTTP Error 404" in capsys.readouterr().out
 
 
 def test_of_two_that_start_together_one_downloads(server, monkeypatch, capsys):
