@@ -84,7 +84,7 @@ for graph, tau in cases.values():
 colours = [["#0072B2", "#E69F00", "#009E73"][c] for c in cloud]
 figure = plt.figure(figsize=(13.3, 7.5), layout="constrained")
 figure.suptitle("The loss finds a graph's top eigenvectors, and τ cancels random edges", size=19)
-rows = figure.subplots(3, 5, width_ratios=[1.1, 1, 3, 1, 1.1], gridspec_kw={"wspace": 0.06})
+rows = figure.subplots(3, 5, width_ratios=[1.1, 1.1, 3, 1, 1.1], gridspec_kw={"wspace": 0.06})
 for row, (name, (graph, tau)), result in zip(rows, cases.items(), results, strict=True):
     edges, spectrum, vectors, match, plane = row
     values, exact, learnt, error, angles = result
@@ -99,7 +99,7 @@ for row, (name, (graph, tau)), result in zip(rows, cases.items(), results, stric
     edges.set_ylabel(name, size=14, weight="bold")
 
     bars = spectrum.bar(range(1, 6), values[:5].tolist(), color=["0.25"] * 3 + ["0.8"] * 2)
-    spectrum.bar_label(bars, fmt="%.2f", size=9)
+    spectrum.bar_label(bars, fmt="%.2f", size=8, padding=2)
     spectrum.set(ylim=(0, 1.15), xlabel="the dark three are used")
 
     for k in range(3):
@@ -114,7 +114,7 @@ for row, (name, (graph, tau)), result in zip(rows, cases.items(), results, stric
     match.axline((0, 0), slope=1, color="0.8", zorder=0)
     match.scatter(exact, learnt @ u @ vh, s=4, color="0.25")
     match.set(xlim=(-1.7, 1.7), ylim=(-1.7, 1.7), xlabel="eigenvectors", ylabel="network")
-    match.text(-1.7, 1.0, f"inner products\n{error:.1%} apart", size=10)
+    match.text(-1.7, 1.2, f"inner products\n{error:.1%} apart", size=10)
 
     axes, triangle = torch.linalg.qr(learnt.view(3, 100, 3).mean(dim=1)[:2].T)
     flat = learnt[:200] @ axes * triangle.diag().sign()  # in the plane of two clouds' means
@@ -136,5 +136,5 @@ titles = [
 ]
 for ax, title in zip(rows[0], titles, strict=True):
     ax.set_title(title, size=13, pad=10)
-figure.savefig("graph.png", dpi=110)
+figure.savefig("graph.png", dpi=150)
 print("the picture is in graph.png")

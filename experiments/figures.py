@@ -127,7 +127,9 @@ def draw_reduction() -> Figure:
             axes[column], theory.reduced(graph, graph_tau), f"Graph, theorems' τ = {graph_tau}"
         )
         noise = theory.reduced(theory.NOISE, noise_tau)
-        title = f"Labels, theorems' τ = {noise_tau}\n{1 - noise.trace() / noise.sum():.0%} wrong"
+        taken, wrong = noise_tau / theory.R, 1 - noise.trace() / noise.sum()
+        effect = f"{taken:.0%} off each leaves " if taken else ""
+        title = f"Labels, theorems' τ = {noise_tau}\n{effect}{wrong:.0%} wrong"
         draw_weights(axes[2 + column], noise, names, title)
         axes[2 + column].set(xlabel="true class", ylabel="label")
     return fig

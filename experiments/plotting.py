@@ -18,7 +18,7 @@ COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7"]  # colour-blind readers c
 
 
 def figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), dpi=100, layout="constrained")
+    return Figure(figsize=(width, height), dpi=200, layout="constrained")
 
 
 def tidy(ax: Axes, title: str, xlabel: str, ylabel: str = "") -> None:

@@ -78,7 +78,7 @@ def draw(results: Results) -> Figure:
         share.plot(percent, means(loss, "r2"), "o", color=colours[loss])
         accuracy.plot(percent, means(loss, "class_mean"), "-o", color=colours[loss], label=loss)
     accuracy.plot(percent, means(UNTRAINED, "class_mean"), ":", color="0.4", label=UNTRAINED)
-    share.plot([], "-", color="0.3", label="predicted by the formula")
+    share.plot([], "-", color="0.3", label="at the loss's minimum, in theory")
     share.plot([], "o", color="0.3", label="measured in a trained network")
     wrong = "wrong training labels, %"
     tidy(share, "Share of an embedding that is the same for all images", wrong, "r2 = ‖mean z‖²")
