@@ -13,7 +13,15 @@ from typing import Any
 import torch
 
 from plumbing import arrays, diagnosis, domains, downloads, folders, images
-from plumbing.dataset import Dataset, Listing, Scaling, Split, checksum, join, union
+from plumbing.dataset import (
+    Dataset,
+    Listing,
+    Scaling,
+    Split,
+    checksum_with_test_labels,
+    join,
+    union,
+)
 from plumbing.errors import Mistake, say
 from plumbing.splits import number_classes
 
@@ -228,7 +236,7 @@ def locate(name: str) -> str:
 def load(name: str, args: Namespace, like: Scaling | None = None, title: str = "") -> Dataset:
     """Read a data set, print what it holds, and warn of anything that looks wrong."""
     dataset = diagnosis.examined(read(name, args, like), name, title)
-    return replace(dataset, as_loaded=checksum(dataset))
+    return replace(dataset, as_loaded=checksum_with_test_labels(dataset))
 
 
 def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:

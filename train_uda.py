@@ -175,8 +175,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         loss_of = torch.compile(loss_of, mode="reduce-overhead" if alone_on_gpu else None)
 
     # ---- Training. Run loads the checkpoint in --out, or else the weights of --init.
-    # A checkpoint holds only what is in state. So add any module of your own to it, such as a
-    # momentum encoder. Make such a copy equal to the model inside the `with`, if run.epoch is 0.
+    # If you add a module, such as a momentum encoder, put it into state, or a continued run resets
+    # it. Copy the model's weights into it inside the `with`, and only if run.epoch is 0.
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "scaler": scaler}
     with Run(__file__, args, dataset, train, [view], state) as run:
         for epoch in range(run.epoch, args.epochs):

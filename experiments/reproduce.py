@@ -137,8 +137,9 @@ def is_run_of(args: Namespace, result: results.Result) -> bool:
     differing = flags.differing(args, result["args"])
     if differing.get("batch_size", 0) == result.get("train_size"):  # it shrank to fit the data
         del differing["batch_size"]
-    if args.epochs is None:  # the data chose them
-        differing.pop("epochs", None)
+    for key in "epochs", "flip", "recolour":
+        if getattr(args, key) is None:  # the data chose it
+            differing.pop(key, None)
     return not differing and not weights.have_changed(args.init, result["init_digest"])
 
 

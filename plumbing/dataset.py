@@ -99,6 +99,12 @@ def checksum(dataset: Dataset) -> int:
     return value
 
 
+def checksum_with_test_labels(dataset: Dataset) -> int:
+    """checksum leaves out the test labels of data that has no training labels, such as a target."""
+    y = dataset.test.y
+    return zlib.crc32(b"" if y is None else y.numpy().tobytes(), checksum(dataset))
+
+
 @dataclass
 class Listing:
     """The file names or row numbers of a split, and its labels, before the samples are read."""

@@ -12,7 +12,7 @@ from plumbing import VERSION, flags
 
 CLONE = Path(__file__).resolve().parents[1]
 EVALUATION = ("evaluate.py", "classifiers.py")  # an edit to these does not change the weights
-Record = dict[str, str]  # specl's version, the script's digest, and then each other file's
+Record = dict[str, str]  # in this order: specl's version, the script's digest, each other file's
 Import = tuple[int, str]  # the number of dots that it begins with, and the name after them
 
 
@@ -37,7 +37,7 @@ def edited(then: Record, now: Record) -> list[str]:
 
     All files differ between two releases, so another release's run counts as unedited.
     """
-    if then["specl"] != now["specl"] or len(then) == 1:
+    if then["specl"] != now["specl"]:
         return []
     renamed = then | {script_of(now): then[script_of(then)]}
     return [name for name in now if now[name] != renamed.get(name)]
@@ -45,7 +45,7 @@ def edited(then: Record, now: Record) -> list[str]:
 
 def is_stale(then: Record) -> bool:
     """Whether a file of this record has been edited since. A file that is gone does not count."""
-    if then["specl"] != VERSION or len(then) == 1:
+    if then["specl"] != VERSION:
         return False
     folders = (CLONE / script_of(then)).parent, CLONE
     for name in then.keys() - {"specl"}:

@@ -17,7 +17,7 @@ from plumbing.scoring import Seen
 
 FILES = ("result.json", "checkpoint.pt", "log.jsonl", "views.png", "neighbours.png")
 GO_ON = "To go on from its weights, give it as --init to a run in another --out"
-AFRESH = "use another --out, or begin again by --overwrite"
+AFRESH = "use another --out, or add --overwrite to train again"
 
 
 def check_all_is_saved(state: dict[str, Any]) -> None:
@@ -38,7 +38,7 @@ def load(state: dict[str, Any], saved: dict[str, Any]) -> None:
     weights.restore(state["model"], saved, f"undo the edit, {AFRESH}")
     for name, part in state.items():
         if name not in saved:
-            raise Mistake(f"state has got its {name} since this run began; {AFRESH}")
+            raise Mistake(f"the checkpoint has no {name}, which was added to state later; {AFRESH}")
         if name != "model" and saved[name]:  # a scaler that was off has no state
             try:
                 part.load_state_dict(saved[name])

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, interrupted_after, log, refusal, run, same_weights, train
+from helpers import ROOT, interrupted_after, log, refusal, run, same_weights, save_images, train
 
-from experiments import methods
+import train_ssl
+from experiments import methods, reproduce
 from plumbing import edits
 
 SMALL = ["--width", 8, "--depth", 1, "--batch-size", 16, "--precision", "fp32", "--epochs", 3]
@@ -181,6 +182,22 @@ def test_a_source_only_run_is_evaluated_again_on_a_target_that_was_replaced():
     np.savez("u.npz", x_train=np.ones((3, 4)), x_test=np.eye(4), y_test=[0, 1, 0, 1])
     assert train("train_uda", *flags)["pairs"] == train("train_uda", *flags, out="new")["pairs"]
     assert train("train_uda", *flags)["tests"]["u"]["test_size"] == 4
+
+
+def test_a_target_whose_test_labels_were_corrected_is_evaluated_again():
+    x, y = np.random.default_rng(1).normal(size=(25, 4)), np.arange(25) % 2
+    figures = []
+    for labels in y, 1 - y:
+        np.savez("u.npz", x_train=x + 1, x_test=x, y_test=labels)
+        figures.append(train("train_uda", "--domains", "t.npz", "u.npz", *SMALL)["average"])
+    assert sum(figures) == pytest.approx(100)
+
+
+def test_a_run_on_a_students_images_fills_its_row_though_the_data_chose_its_views():
+    flags = ["--dataset", save_images("a.npz", 16), "--recipe", "fast", "--image-size", "8"]
+    planned = train_ssl.parse_args([*flags, "--width", "8", "--epochs", "0"])
+    result = train("train_ssl", *flags, "--width", 8, "--epochs", 0)
+    assert planned.flip is None and reproduce.is_run_of(planned, result)
 
 
 def test_other_weights_under_the_name_of_init_are_refused_and_never_averaged():
