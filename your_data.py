@@ -125,13 +125,13 @@ def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> d
     A view that erases the label, such as a mirrored arrow, makes wrong connections in the graph.
     If the test cannot tell, the result is empty.
     """
-    labelled, fifths = copies.in_fifths(labelled)  # so that no image is judged by its copy
+    labelled, fixed_folds = copies.folds_without_leaks(labelled)
     with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
         torch.default_generator.manual_seed(0)
         draws = []
         for _ in range(3):  # one draw is noisy, so we average three
             rows = balanced_rows(labelled.labels)
-            folds = torch.from_numpy(fifths)[rows]
+            folds = torch.from_numpy(fixed_folds)[rows]
             folds = torch.where(folds >= 0, folds, torch.arange(len(rows)) % 5)
             draws.append(errors_after(changes, labelled, rows, folds))
     # All processes take rank 0's result, so they agree.

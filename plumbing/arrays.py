@@ -183,7 +183,10 @@ def build(
 
     ranges, leak = ranges_of(source, x_train, train.ids, counters, scaling or Scaling()), ""
     if in_use := [j for j in counters if ranges[1, j] > ranges[0, j]]:
-        leak = f"the network reads column {some(in_use)}, whose row numbers can give labels away"
+        leak = (
+            f"the network reads column {some(in_use)}, whose row numbers can give labels away."
+            " Train a new one, without --init"
+        )
     first, second = (part.filled(scaled(x, part.ids, ranges), None) for x, part in parts)
     as_stored = torch.from_numpy(ranges)
     return assemble(first, second, classes, ranges=as_stored, leak=leak, held_out=held_out)
@@ -193,7 +196,7 @@ def look_at(x: np.ndarray, listing: Listing, counters: list[int]) -> Looks:
     """The looks of these samples. Rows that differ only in their row numbers are equal."""
     if x.ndim > 2:
         return looks_of(resized(x, listing, THUMBNAIL).x.numpy())
-    return Looks(hashes(np.delete(x, counters, axis=1) if counters else x)[listing.ids])
+    return Looks(row_hashes(x, without=counters)[listing.ids])
 
 
 def check_values(source: str, arrays: Mapping[str, np.ndarray]) -> None:
@@ -326,19 +329,34 @@ def measure(source: str, x: np.ndarray) -> np.ndarray:
 def row_numbers(x: np.ndarray) -> list[int]:
     """The columns that number the rows. In a table that was sorted by label, they tell the label.
 
-    In the distinct rows, such a column has whole numbers, and none twice. So may a measurement, but
-    only if its range is wide. This also finds the numbers of rows that were shuffled or thinned.
+    A table that was oversampled can have an old numbering and a new one. So we search again
+    without the columns that we have found, since those make every row distinct.
     """
-    rows = distinct(hashes(x))
-    found, pairs = [], len(rows) * (len(rows) - 1) / 2
-    for j in range(x.shape[1]):
-        column = x[rows, j].astype(np.float64)
-        if (column % 1 == 0).all() and len(np.unique(column)) == len(rows):
-            repeats_by_chance = pairs / (np.ptp(column) + 1)
-            counts_up = len(rows) >= 5 and (np.diff(column) == 1).all()
-            if repeats_by_chance > 10 or counts_up:
-                found.append(j)
-    return found if len(found) < x.shape[1] else []  # all of them: the values are ranks
+    found: list[int] = []
+    while True:
+        rows = distinct(row_hashes(x, without=found))
+        others = [j for j in range(x.shape[1]) if j not in found]
+        more = [j for j in others if is_a_numbering(x[rows, j].astype(np.float64))]
+        if more in ([], others):  # if all columns pass, their values are ranks
+            return sorted(found)
+        found += more
+
+
+def row_hashes(x: np.ndarray, without: list[int]) -> np.ndarray:
+    return hashes(np.delete(x, without, axis=1) if without else x)
+
+
+def is_a_numbering(column: np.ndarray) -> bool:
+    """Whether these are whole numbers that never repeat, perhaps shuffled or with gaps.
+
+    A measurement never repeats only if its range is wide.
+    """
+    n = len(column)
+    if (column % 1).any() or len(np.unique(column)) < n:
+        return False
+    repeats_by_chance = n * (n - 1) / 2 / (np.ptp(column) + 1)
+    counts_up = n >= 5 and (np.diff(column) == 1).all()
+    return repeats_by_chance > 10 or counts_up
 
 
 def without_rounding_errors(column: np.ndarray) -> np.ndarray:

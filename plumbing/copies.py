@@ -58,7 +58,7 @@ def side_by_side(listing: Listing, colours: np.ndarray) -> list[np.ndarray]:
     """The classes in which edited copies lie side by side: each one's rows, in their names' order.
 
     In such a class, an image is more like its successor than like a distant image. By chance, that
-    is so half of the time. The share for one class is higher, since many classes are asked.
+    is so half of the time. One class alone must reach 70%, since among many classes some reach 60%.
     """
     assert listing.y is not None
     names = [as_people_sort(str(name)) for name in listing.ids]
@@ -84,7 +84,7 @@ def distances(colours: np.ndarray, offset: int) -> np.ndarray:
 
 
 def successor_wins(colours: np.ndarray) -> np.ndarray:
-    """For each image, the share of eight distant images that it is less like than its successor."""
+    """For each image: how often its successor is closer to it than a distant image, of eight."""
     offsets = np.linspace(2, len(colours) - 1, 10)[1:-1].astype(int)
     to_successor = distances(colours, 1)
     signs = [np.sign(distances(colours, offset) - to_successor) for offset in offsets]
@@ -96,16 +96,16 @@ def is_above(share: float, wins: np.ndarray) -> bool:
     return wins.mean() > max(share, 0.5 + 3 * 0.5 / len(wins) ** 0.5)
 
 
-def in_fifths(images: Split) -> tuple[Split, np.ndarray]:
-    """For the test of the views: the images without many copies, and a fifth for each.
+def folds_without_leaks(images: Split) -> tuple[Split, np.ndarray]:
+    """For the test of the views: drop exact copies, and give each image one of five folds.
 
-    Edited copies get the same fifth, from 0 to 4. An image that may go into any fifth gets -1.
+    Edited copies share a fold, from 0 to 4. An image that may go into any fold gets -1.
     """
     keys, colours = looks_of(images.x.numpy())
     assert colours is not None
     if not are_few(keys):
         images, colours = images[distinct(keys)], colours[distinct(keys)]
-    fifths = np.full(len(images), -1)
+    folds = np.full(len(images), -1)
     for rows in side_by_side(Listing(images.ids, images.labels.numpy()), colours):
-        fifths[rows] = np.arange(len(rows)) * 5 // len(rows)
-    return images, fifths
+        folds[rows] = np.arange(len(rows)) * 5 // len(rows)
+    return images, folds

@@ -48,9 +48,9 @@ class Split:
 class HeldOut(NamedTuple):
     """About a test split that we made."""
 
-    is_new: bool = False  # whether the releases before 0.6.0 trained on some of its samples
+    differs_from_0_5: bool = False  # whether specl 0.5.0 and earlier may have split it otherwise
     subfolders: int = 0  # how many whole subfolders it has
-    lacks_a_class: bool = False  # whether a class of ten or more is untested, as they are copies
+    untested: tuple[int, ...] = ()  # the classes whose ten or more samples are all copies of one
 
 
 @dataclass
@@ -182,7 +182,7 @@ def union(parts: list[Dataset]) -> Dataset:
         white=max(part.white for part in parts),
         unlabelled=join(unlabelled) if unlabelled else None,
         leak=next((part.leak for part in parts if part.leak), ""),
-        held_out=max(held_out, key=lambda held: held.is_new, default=None),
+        held_out=max(held_out, key=lambda held: held.differs_from_0_5, default=None),
         as_loaded=parts[0].as_loaded,
     )
 

@@ -26,7 +26,8 @@ LITTER = re.compile(
 FILE_NAME = re.compile(r".*\.[a-z]\w{1,3}", re.I)  # notes.txt, but not 001.albatross
 UNLABELLED = re.compile(r"(^|/)unlabell?ed/.*", re.I)
 TRAIN, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
-Layout = tuple[Listing, Listing, list[str], HeldOut | None]  # training files, test files, classes
+# The training files, the test files, the classes, and how we held the test files out, if we did.
+Layout = tuple[Listing, Listing, list[str], HeldOut | None]
 Look = Callable[[list[str]], Looks]  # reads these files, to compare them
 
 
@@ -144,8 +145,8 @@ def layout(root: Path, look: Look) -> Layout:
     if usable or len(classes) < 2:
         return *number_classes(str(root), train, usable.get(test_folder)), None
     train, test, names, held_out = hold_out(root, inner, train, look)
-    if held_out and lacks_labels:  # earlier releases trained on all of train/
-        held_out = held_out._replace(is_new=True)
+    if held_out and lacks_labels:  # beside such a test/, that release trained on all of train/
+        held_out = held_out._replace(differs_from_0_5=True)
     return train, test, names, held_out
 
 

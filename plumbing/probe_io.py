@@ -137,8 +137,9 @@ def seen_by(checkpoint: dict[str, Any], dataset: Dataset, args: Namespace) -> Se
     """The run's record of its samples. An older release may have split its data in another way."""
     seen = checkpoints.seen_by(checkpoint, dataset)
     own = {Path(name).name for name in flags.data_names(flags_of(checkpoint))}
-    is_new_split = dataset.held_out and dataset.held_out.is_new and not checkpoint["knows_copies"]
-    if is_new_split and Path(args.dataset).name in own:
+    is_split_anew = dataset.held_out and dataset.held_out.differs_from_0_5
+    is_old_run = not checkpoint["knows_copies"] and Path(args.dataset).name in own
+    if is_split_anew and is_old_run and checksum(dataset) != checkpoint["checksum"]:
         version = checkpoint["code"]["specl"]
         doubt = f"specl {version} split this data in another way, and trained on test samples"
         return seen._replace(doubt=f"{doubt}. Train it again")
@@ -277,7 +278,10 @@ def in_blocks(new: Split, probabilities: Callable[[Split], Tensor]) -> tuple[Ten
 
 
 def equal_rows(train: Split, new: Split) -> tuple[Tensor, Tensor]:
-    """Numbers that only equal training samples share, and each new sample's row in train, or -1."""
+    """A group number for each training sample, and each new sample's row in train, or -1.
+
+    Equal samples share a group.
+    """
     keys = copies.hashes(train.x.numpy())
     row_of = {key: row for row, key in enumerate(keys.tolist())}
     rows = [row_of.get(key, -1) for key in copies.hashes(new.x.numpy()).tolist()]
@@ -297,7 +301,8 @@ def report_agreement(
     new = replace(new, y=y)[names != ""]
 
     is_in_new = scoring.among(known.test, scoring.record(new, None))
-    if known.testable and 2 * is_in_new.sum() > len(known.test):  # the data that we fitted on
+    if known.testable and 2 * is_in_new.sum() > len(known.test):
+        # --predict was given the run's own data, so score only its test split.
         rows, problem = scoring.scored(known.test, known, seen)
         rows = np.flatnonzero(scoring.among(new, scoring.record(known.test[rows], None)))
     else:

@@ -111,9 +111,9 @@ def way_back(settings: dict[str, Any], out: str) -> str:
 
 def check_old_result(out: Path, result: dict[str, Any], dataset: Dataset, seen: Seen) -> None:
     """Refuse to repeat another release's accuracy, if we now score other test samples."""
-    # An adaptation run that has left_out has left out its copies already, unless it is on tables.
-    is_sound = "left_out" in result and dataset.ranges is None
-    if "linear" in result or (result.get("pairs") and not is_sound):
+    # If an adaptation run on images has the key left_out, it has scored no copies.
+    copies_were_left_out = "left_out" in result and dataset.ranges is None
+    if "linear" in result or (result.get("pairs") and not copies_were_left_out):
         if dataset.leak:
             raise Mistake(f"the accuracy in {out} is false: {dataset.leak}; {AFRESH}")
         if not dataset.testable or scoring.too_many_classes(dataset):

@@ -8,14 +8,11 @@ from torch import Tensor
 
 from plumbing.copies import FEW, hashes
 from plumbing.dataset import Dataset, Split, join
+from plumbing.errors import one_line, some
 
 MAX_SCORES = 10**8  # training samples x classes; a probe holds several tables of that size
-ONE_SAMPLE = (
-    "a class consists of copies of one sample, so it cannot be tested."
-    " Give it samples that differ, or leave it out"
-)
 FEW_SAMPLES = (
-    "most test samples are repeats of fewer than ten, which is no test."
+    "most test samples are copies of fewer than ten distinct ones, which is no test."
     " Collect more samples that differ or, for a table, more columns"
 )
 
@@ -52,8 +49,10 @@ def scored(test: Split, dataset: Dataset, seen: Seen) -> Scored:
     nothing = np.arange(0)
     if problem := seen.doubt or too_many_classes(dataset):
         return Scored(nothing, problem)
-    if test is dataset.test and dataset.held_out and dataset.held_out.lacks_a_class:
-        return Scored(nothing, ONE_SAMPLE)
+    if test is dataset.test and dataset.held_out and dataset.held_out.untested:
+        names = one_line(some([dataset.classes[c] for c in dataset.held_out.untested]))
+        remedy = "Give it samples that differ, or leave it out"
+        return Scored(nothing, f"the class {names} has only copies of one sample. {remedy}")
     is_copy = among(test, record(dataset.train, seen.hashes))
     if dataset.held_out is None and is_copy.sum() <= FEW * len(test):
         is_copy[:] = False
@@ -78,21 +77,23 @@ def too_many_classes(dataset: Dataset) -> str:
 
 
 def takes_most_of_a_class(is_taken: np.ndarray, y: np.ndarray, least: int) -> bool:
-    """Whether over half of a class, or of all samples, is marked, and this many at least."""
+    """Whether the marked samples are over half of some class, or of all, and `least` or more."""
     classes = np.unique(y, return_inverse=True)[1]
     taken = np.append(np.bincount(classes, weights=is_taken), is_taken.sum())
     sizes = np.append(np.bincount(classes), len(y))
     return bool(((2 * taken > sizes) & (taken >= least)).any())
 
 
-def why_copies(copies: Split, test: Split, dataset: Dataset) -> str:
-    cause = f"{len(copies):,} of the {len(test):,} test samples, and most of a class,"
+def why_copies(copied: Split, test: Split, dataset: Dataset) -> str:
+    count = f"{len(copied):,} of the {len(test):,} test samples"
     is_users_split = test is dataset.test and dataset.held_out is None
-    if is_users_split and among(copies, record(dataset.train, None)).mean() > 0.5:
+    if is_users_split and among(copied, record(dataset.train, None)).mean() > 0.5:
+        origin = "a training sample"
         remedy = "Remove the test split, and we make one that keeps equal samples together"
-        return f"{cause} equal a training sample. {remedy}"
-    remedy = "Test on new samples, or train a network that has not seen these"
-    return f"{cause} equal a sample that the network or the classifier was trained on. {remedy}"
+    else:
+        origin = "a sample that the network or the classifier was trained on"
+        remedy = "Test on new samples, or train a network that has not seen these"
+    return f"{count} equal {origin}. That takes most of a class. {remedy}"
 
 
 def as_target(domain: Dataset) -> Split:

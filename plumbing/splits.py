@@ -60,7 +60,7 @@ def number_classes(
 def hold_out(
     listing: Listing, looks: Looks, subject_of: np.ndarray | None = None
 ) -> tuple[np.ndarray, HeldOut]:
-    """Marks the test samples. looks describes the listing's labelled samples."""
+    """Marks the test samples. looks has a hash of each labelled sample, and its colours."""
     is_labelled = ~listing.unlabelled
     subject_of = (np.full(len(listing), "") if subject_of is None else subject_of)[is_labelled]
     labelled = listing[is_labelled]
@@ -71,18 +71,18 @@ def hold_out(
     held = np.zeros(len(listing), dtype=bool)
     held[is_labelled] = is_test
     subfolders = {(labelled.y[i], subject_of[i]) for i in np.flatnonzero(is_test) if subject_of[i]}
-    untested = np.bincount(labelled.y)[np.setdiff1d(labelled.y[plain], labelled.y[is_test])]
+    sizes, missing = np.bincount(labelled.y), np.setdiff1d(labelled.y[plain], labelled.y[is_test])
     return held, HeldOut(
-        is_new=bool((is_test != plain).any()),
+        differs_from_0_5=bool((is_test != plain).any()),
         subfolders=len(subfolders),
-        lacks_a_class=bool((untested >= 10).any()),
+        untested=tuple(missing[sizes[missing] >= 10].tolist()),
     )
 
 
 def without_leaks(
     listing: Listing, looks: Looks, subject_of: np.ndarray, plain: np.ndarray
 ) -> np.ndarray:
-    """The plain split, or else one in which copies stay on one side."""
+    """Marks test samples so that copies stay on one side. plain is what by_names has marked."""
     assert listing.y is not None
     y, (keys, colours) = listing.y, looks
     is_copy = np.isin(keys[plain], keys[~plain])
@@ -109,8 +109,8 @@ def leaders(keys: np.ndarray, y: np.ndarray) -> np.ndarray:
     """
     variety = np.bincount(np.unique(np.c_[y, keys], axis=0)[:, 0])
     order = np.argsort(variety[y], kind="stable")
-    distinct, first = np.unique(keys[order], return_index=True)
-    return order[first][np.searchsorted(distinct, keys)]
+    sorted_keys, first = np.unique(keys[order], return_index=True)
+    return order[first][np.searchsorted(sorted_keys, keys)]
 
 
 def last_tenth(colours: np.ndarray) -> np.ndarray:

@@ -105,13 +105,19 @@ def test_a_split_made_after_oversampling_gets_no_accuracy_and_advice_that_works(
 def test_a_table_of_few_patterns_gets_no_accuracy():
     rng = np.random.default_rng(0)
     dataset = built(rng.integers(2, size=(900, 4)), rng.integers(2, size=900))
-    assert "repeats of fewer than ten" in scored(dataset).problem
+    assert "fewer than ten" in scored(dataset).problem
+
+
+def test_an_old_numbering_is_found_beside_the_one_that_was_made_after_oversampling():
+    rows = np.r_[:400, np.arange(360, 400).repeat(8)]
+    x = np.c_[np.arange(400), np.random.default_rng(0).normal(size=(400, 3))][rows]
+    assert arrays.row_numbers(np.c_[x, np.arange(len(x))]) == [0, 4]
 
 
 def test_a_class_that_is_one_sample_many_times_gets_no_accuracy():
     rows = np.r_[:300, [300] * 20]
     x = np.random.default_rng(0).normal(size=(301, 3))
-    assert "copies of one sample" in scored(built(x[rows], rows // 300)).problem
+    assert "class 1 has only copies" in scored(built(x[rows], rows // 300)).problem
 
 
 def test_a_class_whose_rows_all_occur_in_an_earlier_class_is_tested():
@@ -175,7 +181,7 @@ def test_only_the_one_class_of_ten_with_edited_copies_is_split_by_its_order():
 def test_images_without_copies_keep_their_split(n):
     y = np.arange(n) % 10
     dataset = built(PHOTOS[:n], y)
-    assert dataset.test.ids.tolist() == plain_test_rows(y) and not dataset.held_out.is_new
+    assert dataset.test.ids.tolist() == plain_test_rows(y) and not dataset.held_out.differs_from_0_5
 
 
 @pytest.mark.parametrize("x", [PHOTOS[:60].repeat(5, axis=0), edited(PHOTOS[:60], 5)], ids="ab")
@@ -221,3 +227,10 @@ def test_a_run_of_0_5_0_whose_split_has_changed_gives_features_and_no_figure(nam
     exported = np.load("f.npz")
     stored = np.load("out/features.npy")[exported["rows_test"]]
     np.testing.assert_allclose(exported["x_test"], stored, atol=1e-5)
+
+
+def test_an_old_run_beside_a_val_without_labels_keeps_its_accuracy():
+    save({f"photos/{['train/a', 'train/b', 'val'][i % 3]}/{i}.png": PHOTOS[i] for i in range(60)})
+    result = train("train_ssl", "--dataset", "photos", *IMAGES)
+    torch.save(torch.load("out/checkpoint.pt") | {"knows_copies": False}, "out/checkpoint.pt")
+    assert probe.main(["--checkpoint", "out"])["linear"] == result["linear"]
