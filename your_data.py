@@ -56,7 +56,9 @@ def inheritance(args: Namespace, given: Namespace) -> tuple[dict[str, Any], Scal
     if args.init:
         saved = weights.read(Path(args.init).expanduser())
         white = saved["white"] if saved["chose_white"] else 0
-        return defaults_from(saved, args, given), Scaling(saved["ranges"], white, is_open=True)
+        return defaults_from(saved, args, given), Scaling(
+            saved["ranges"], white, may_add_ranges=True
+        )
     return {}, Scaling()
 
 
@@ -80,7 +82,7 @@ def defaults_from(saved: dict[str, Any], args: Namespace, given: Namespace) -> d
 def device_name(args: Namespace) -> str:
     """--device. The paper's recipe takes days on a CPU, so it insists on a machine's GPU."""
     is_demo = all(name in data.DEMOS for name in flags.data_names(args))
-    is_fine_tuning = data.RECIPES["pretrained"].keys() <= args._inherited.keys()
+    is_fine_tuning = "lr" in args._inherited  # only published weights bring a learning rate
     is_for_a_laptop = is_demo or is_fine_tuning or arrays.is_table(args.dataset)
     needs_gpu = args.recipe == "paper" and not is_for_a_laptop
     return "cuda" if args.device == "auto" and needs_gpu and devices.has_gpu() else args.device

@@ -210,26 +210,31 @@ def check_values(source: str, arrays: Mapping[str, np.ndarray]) -> None:
                 f"{source}: {key} has {x[place]} in {where}, counted from 0; drop or fill it, as in"
                 f" np.nan_to_num({key}, posinf=0, neginf=0)"
             )
-    for key, x in samples.items():
-        if x.ndim > 2:
-            check_pixels(source, key, x.dtype, spans)
+    check_pixels(source, {key: x.dtype for key, x in samples.items() if x.ndim > 2}, spans)
 
 
-def check_pixels(source: str, key: str, dtype: np.dtype, spans: dict[str, Any]) -> None:
+def check_pixels(source: str, dtypes: dict[str, np.dtype], spans: dict[str, Any]) -> None:
     """Refuse images in other units. spans has each array's lowest and highest value."""
-    low, high = spans[key]
-    if dtype.kind in "iu" and (low, high) == (0, 1):
-        raise Mistake(f"{source}: as bytes, {key}'s 0 and 1 are both black; save {key} * 1.0")
-    if low < -OVERSHOOT or high > (1 if dtype.kind == "f" else 255) + OVERSHOOT:
-        # One formula must suit both splits, or else the test images would be lighter or darker.
-        lowest, highest = np.min([*spans.values()]), np.max([*spans.values()])
-        mend = f"({key} - {float(lowest)}) / {float(highest - lowest)}"
-        if lowest >= 0 and highest <= WHITES[-1]:
-            mend = f"{key} / {smallest_white(highest)}"
-        raise Mistake(
-            f"{source}: {key} is {dtype} from {low:g} to {high:g}, but images are bytes, or floats"
-            f" in 0 to 1. Scale all your images alike, and save {mend}"
-        )
+    wrong = []
+    for key, dtype in dtypes.items():
+        low, high = spans[key]
+        if dtype.kind in "iu" and (low, high) == (0, 1):
+            raise Mistake(f"{source}: as bytes, {key}'s 0 and 1 are both black; save {key} * 1.0")
+        if low < -OVERSHOOT or high > (1 if dtype.kind == "f" else 255) + OVERSHOOT:
+            wrong.append(key)
+    if not wrong:
+        return
+    # One formula must serve both splits, or else the test images would be lighter or darker.
+    low, high = min(spans[key][0] for key in wrong), max(spans[key][1] for key in wrong)
+    if low >= 0 and high <= WHITES[-1]:
+        formulas = [f"{key} / {smallest_white(high)}" for key in wrong]
+    else:
+        formulas = [f"({key} - {low}) / {high - low}" for key in wrong]
+    raise Mistake(
+        f"{source} has {dtypes[wrong[0]]} from {low:g} to {high:g}, but images are bytes, or floats"
+        " in 0 to 1. For a trained run, scale them like its training images. For a new run, save"
+        f" {' and '.join(formulas)}"
+    )
 
 
 def plain_labels(source: str, key: str, y: np.ndarray) -> np.ndarray:
@@ -296,14 +301,18 @@ def ranges_of(
     ranges = scaling.ranges.numpy()
     if ranges.shape[1] != x.shape[1]:
         raise Mistake(f"{source} has {x.shape[1]} columns, but {ranges.shape[1]} are needed")
-    is_new = ranges[0] == ranges[1]  # these columns were constant in the earlier run
-    is_new[counters] = False
-    if not (scaling.is_open and is_new.any()):
+    was_constant = ranges[0] == ranges[1]
+    was_constant[counters] = False
+    if not (scaling.may_add_ranges and was_constant.any()):
         return ranges
-    measured = measure(source, x[rows] * is_new)
     unclipped = np.full((2, x.shape[1]), [[-np.inf], [np.inf]])
+    measured = measure(source, x[rows] * was_constant)
     then, now = (np.vstack([part, unclipped])[:4] for part in (ranges, measured))
-    return np.where(measured[1] > measured[0], now, then)
+    varies = now[1] > now[0]
+    # The old constant must stay at 0, so that the earlier run's rows are known again. The other
+    # values then lie within 0.5 of it.
+    now[:2] = then[0], then[0] + 2 * np.abs(now[:2] - then[0]).max(axis=0)
+    return np.where(varies, now, then)
 
 
 def measure(source: str, x: np.ndarray) -> np.ndarray:

@@ -81,7 +81,7 @@ class Scaling(NamedTuple):
 
     ranges: Tensor | None = None
     white: int = 0
-    is_open: bool = False  # whether a column that had no range may get one, as in a new run
+    may_add_ranges: bool = False  # whether a column that was constant gets one, as in a new run
 
 
 def floats(x: Tensor) -> Tensor:

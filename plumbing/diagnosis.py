@@ -75,7 +75,7 @@ def report_views(plain: float, errors: dict[str, float], keeps: dict[str, bool])
     off = " ".join(f"--no-{name}" for name in keeps if not keeps[name])
     verdict = f"so we train with {off}" if off else "so the views stay as they are"
     if not keeps:
-        verdict = "with so many errors the test cannot tell, so look at views.png"
+        verdict = "with so many errors we cannot tell, and keep the defaults. Check views.png"
     say(f"views tested on training labels: {plain:.0f}% errors unchanged, {found}; {verdict}")
 
 

@@ -70,6 +70,8 @@ def download(name: str, root: Path) -> dict[str, np.ndarray]:
     first, *others = [archive] if archive else published or parts
     beside = f", with {some([Path(file).name for file in others])} beside it" if others else ""
     remedy = f"put it at {root.resolve() / first}{beside}, or change --data-dir"
+    if published:
+        remedy += "; unpacked files, without .gz, do too"
     print(f"downloading {name}; if you have it already, {remedy}", flush=True)
     try:
         # Use the archives that the user has brought. torchvision checks them, and unpacks them.

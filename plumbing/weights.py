@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from plumbing import checkpoints
 from plumbing.errors import Mistake, one_line, say, some
 
-SAVE = "get it anew or, in the program that made it, torch.save(model.state_dict(), 'w.pth')"
+SAVE = "where it was made, save the weights alone: torch.save(model.state_dict(), 'w.pth')"
 COUNTER = "num_batches_tracked"  # older files lack this counter of BatchNorm's, which we never read
 
 
@@ -99,8 +99,9 @@ def initialise(model: Any, init: str, arch: str, classes: list[str]) -> dict[str
         where = f"{path} (under {prefix})" if prefix else path
         line = f"fine-tuning the backbone in {where}; left out {left_out:,} other tensors"
         if others:
-            line += f". Another fits too, under {some(others)} To use it, give --init other.pth"
-            line += f" after this line of Python: {saving_alone(path, saved['keys'], others[0])}"
+            names = some([repr(other) for other in others])
+            line += f". Another fits too, under {names}. To use it, give --init other.pth after"
+            line += f" this line of Python: {saving_alone(path, saved['keys'], others[0])}"
         say(one_line(line))
         return saved
 

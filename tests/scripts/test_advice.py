@@ -85,8 +85,8 @@ def test_images_in_other_units_get_one_formula_for_both_splits(offset):
     x = (4 * textures(8)[0].astype("int16") + offset).astype("int16")
     bright = np.concatenate([x, np.full_like(x[:1], 2000)])
     np.savez("a.npz", x_train=x, x_test=bright)
-    formula = refusal("train_ssl", "--dataset", "a.npz").split("save ")[-1]
-    x_train, x_test = (eval(formula, {"x_train": split}) for split in (x, bright))
+    formulas = refusal("train_ssl", "--dataset", "a.npz").split("save ")[-1].split(" and ")
+    x_train, x_test = (eval(each, {"x_train": x, "x_test": bright}) for each in formulas)
     dataset = arrays.build("a", {"x_train": x_train, "x_test": x_test}, 16, None)
     assert torch.equal(dataset.train.x, dataset.test.x[:8]) and dataset.test.x.max() > 120
 
@@ -175,7 +175,7 @@ def test_a_second_network_that_fits_is_named_with_a_line_that_saves_it(is_flat):
     flat = {f"{who}.{name}": pair[who][name] for who in pair for name in pair[who]}
     torch.save({"flags": Namespace(), "nets": flat if is_flat else pair}, "w.pth")
     said = run("train_sup", *fine_tuning("--epochs", 0)).stdout
-    assert "under nets.student." in said and "under nets.teacher." in said
+    assert "under nets.student." in said and "under 'nets.teacher.'" in said
     with torch.serialization.safe_globals([Namespace]):  # which the line would leave switched on
         exec(re.search("line of Python: (.*)", said)[1], {})
     train("train_sup", *fine_tuning("--epochs", 0, "--init", "other.pth"))
@@ -192,7 +192,17 @@ def test_a_column_that_was_constant_gets_a_range_from_the_new_data():
     assert train("train_sup", *flags)["linear"] > 90
     assert "already finished" in run("train_sup", *flags, "--out", "out").stdout
     then, now = (torch.load(f"{out}/checkpoint.pt")["ranges"] for out in ("first", "out"))
-    assert torch.equal(then[:, :3], now[:2, :3]) and now[:2, 3].tolist() == [0, 1]
+    assert torch.equal(then[:, :3], now[:2, :3]) and now[1, 3] > now[0, 3]
+
+
+def test_the_rows_of_init_are_known_again_after_a_column_has_got_a_range():
+    rng = np.random.default_rng(0)
+    x, y = np.c_[rng.normal(size=(400, 3)), np.arange(400) % 4 > 0], rng.integers(2, size=400)
+    np.savez("one.npz", x_train=x[x[:, 3] == 1], y_train=y[x[:, 3] == 1])
+    np.savez("both.npz", x_train=x, y_train=y)
+    train("train_sup", "--dataset", "one.npz", *TABLE, "--epochs", 1, out="first")
+    result = train("train_sup", "--dataset", "both.npz", "--init", "first", "--epochs", 0)
+    assert "trained on" in result["no_accuracy"]
 
 
 def test_views_that_were_off_stay_off_where_no_test_decides():
