@@ -11,11 +11,11 @@ quick: .venv/.to-test
 	$(BIN)/pytest -q -x test_specl.py tests/paper/test_losses.py tests/paper/test_views.py \
 		tests/paper/test_networks.py tests/scripts/test_learning.py
 
+# mypy runs beside the tests, and a failure of either fails the target.
 test: .venv/.to-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/mypy & $(BIN)/pytest -q -n 2 --dist worksteal; tests=$$?; wait $$! && exit $$tests
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \

@@ -14,14 +14,18 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from forked import Forked
 from PIL import Image
 
 ROOT = Path(__file__).parent.parent
+STARTUP = ROOT / "tests/startup"
 SCRIPTS = ["train_ssl", "train_sup", "train_noisy", "train_uda"]
-QUICK = ["--arch", "small", "--image-size", 16, "--batch-size", 16, "--epochs", 2]
+QUICK = ["--arch", "pooled", "--width", 32, "--image-size", 16, "--batch-size", 16, "--epochs", 2]
 QUICK += ["--precision", "fp32"]  # the same on machines with bf16 and without
+DEMOS_NETWORK = ["--arch", "small", "--width", 256]  # after QUICK; a run then takes twice as long
 TINY = ["--image-size", 8, "--limit", 32]  # after QUICK, for a run that need not learn
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+ENV["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 
@@ -67,8 +71,14 @@ def start(script, *flags, processes=None, env=ENV):
         pytest.skip("torchrun does not start on Windows")
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     launcher = [*launcher, "--nproc-per-node", str(processes)] if processes else []
-    command = [sys.executable, *launcher, str(ROOT / f"{script}.py"), *map(str, flags)]
-    pipe = subprocess.PIPE
+    return python(*launcher, ROOT / f"{script}.py", *flags, env=env)
+
+
+def python(*args, env=ENV):
+    """Start `python args`. Another env gets a new Python, which reads its variables at start-up."""
+    if env is ENV and sys.platform == "linux":
+        return Forked([*map(str, args)], env)
+    command, pipe = [sys.executable, *map(str, args)], subprocess.PIPE
     return subprocess.Popen(command, env=env, stdout=pipe, stderr=pipe, errors="replace")
 
 
@@ -83,6 +93,13 @@ def finish(process):
 def call(*command):
     """The output of any command, which must succeed."""
     done = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def output_of(program):
+    """What `python -c program` prints. It must succeed."""
+    done = finish(python("-c", program))
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -120,6 +137,21 @@ def same_weights(first, second):
 
 def log(out="out"):
     return [json.loads(line) for line in Path(out, "log.jsonl").read_text().splitlines()]
+
+
+def fall_of_the_loss(out="out"):
+    """From the first epoch to the last. Unlike an accuracy, it shows that a run has learnt.
+
+    Even an untrained network tells our textures apart, and the classes of our tables.
+    """
+    first, *_, last = log(out)
+    return first["loss"] - last["loss"]
+
+
+def took_a_step(out="out"):
+    """For a run too short to learn: whether the backbone's biases, which begin at 0, have moved."""
+    backbone = {name: value for name, value in weights(out).items() if name.startswith("backbone.")}
+    return any(value.any() for name, value in backbone.items() if name.endswith(".bias"))
 
 
 def snapshot(folder):
@@ -160,6 +192,14 @@ def on_images(script):
         return ["--domains", save_images("a.npz", 32), save_images("b.npz", 32, seed=1), *flags]
     noise = ["--noise", 0.4] if script == "train_noisy" else []
     return ["--dataset", save_images("a.npz"), *noise, *flags]
+
+
+def unscored(script):
+    """on_images, without test labels. A run then warns of that, and saves fitting the probe."""
+    flags = on_images(script)
+    if script != "train_uda":  # whose ridge head costs nothing
+        save_images("a.npz", y_test=None)
+    return flags
 
 
 class Trap:

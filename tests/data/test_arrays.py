@@ -12,6 +12,7 @@ from helpers import (
     QUICK,
     SCRIPTS,
     Trap,
+    fall_of_the_loss,
     interrupted_after,
     log,
     refusal,
@@ -168,6 +169,7 @@ def test_a_table_of_negative_integers_trains(views):
     integers = table(change=lambda x: (20 * x).clip(-128, 127).astype(np.int8))
     result = train("train_ssl", "--dataset", integers, "--views", views, *SMALL)
     assert result["linear"] > 90 and np.isfinite(log()[-1]["loss"])
+    assert fall_of_the_loss() > 0.7
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -176,7 +178,7 @@ def test_a_table_gets_an_mlp_and_dacls_binary_mix_in_every_script(script):
     where = ["--domains", *both] if script == "train_uda" else ["--dataset", both[0]]
     result = train(script, *where, *SMALL)
     assert (result["args"]["arch"], result["args"]["views"]) == ("mlp", "binary")
-    assert result.get("linear", result.get("average")) > 75
+    assert result.get("linear", result.get("average")) > 75 and fall_of_the_loss() > 0.7
 
 
 def test_new_rows_are_scaled_as_the_training_rows_were():

@@ -10,7 +10,18 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, SCRIPTS, log, posix, refusal, run, save_folder, snapshot, train
+from helpers import (
+    QUICK,
+    SCRIPTS,
+    log,
+    posix,
+    refusal,
+    run,
+    save_folder,
+    snapshot,
+    took_a_step,
+    train,
+)
 from PIL import Image
 
 import data
@@ -135,7 +146,7 @@ def test_domains_in_folders_of_one_name_train_by_either_path(last):
 
 
 def test_a_run_of_the_first_release_may_have_misread_its_data():
-    flags = ["--dataset", save_folder("photos", {"a": 10, "b": 10}), *QUICK[:4], "--epochs", 0]
+    flags = ["--dataset", save_folder("photos", {"a": 10, "b": 10}), *QUICK[:6], "--epochs", 0]
     train("train_ssl", *flags)
     save_folder("photos", {"unlabelled": 3})  # which also changes the batch size that fits
     assert "was begun; use" in run("train_ssl", *flags, "--out", "out").stderr
@@ -225,7 +236,7 @@ def test_a_few_images_and_a_class_of_one_train_with_a_smaller_batch(script):
     where = ["--domains", first, second] if script == "train_uda" else ["--dataset", first]
     done = run(script, *where, "--arch", "small", "--epochs", 1, "--out", "out")
     assert done.returncode == 0 and "so the batch size is" in done.stderr
-    assert np.isfinite(log()[0]["loss"])
+    assert np.isfinite(log()[0]["loss"]) and took_a_step()
 
 
 def test_a_last_batch_of_one_is_dropped():

@@ -163,7 +163,7 @@ def test_floats_slightly_over_1_are_clipped():
 
 
 def test_new_pictures_get_the_white_of_the_run_and_all_domains_share_one():
-    train("train_ssl", "--dataset", save_grey("deep", 4095), *QUICK[:4], "--epochs", 0)
+    train("train_ssl", "--dataset", save_grey("deep", 4095), *QUICK[:6], "--epochs", 0)
     Path("dark").mkdir()
     shutil.copy("deep/0.png", "dark")
     for folder in "deep", "dark":
@@ -184,7 +184,7 @@ def test_pictures_that_exceed_the_runs_white_are_refused_with_both_ranges():
     for label in "ab":
         Path("dim").mkdir(exist_ok=True)
         save_grey(f"dim/{label}", 1023)
-    train("train_ssl", "--dataset", "dim", *QUICK[:4], "--epochs", 0)
+    train("train_ssl", "--dataset", "dim", *QUICK[:6], "--epochs", 0)
     save_grey("bright", 4095)
     for flags in "--predict bright --out p.csv", "--dataset bright --export f.npz":
         done = run("probe", "--checkpoint", "out", *flags.split())
@@ -193,7 +193,7 @@ def test_pictures_that_exceed_the_runs_white_are_refused_with_both_ranges():
 
 @pytest.mark.parametrize(("first", "second"), [(4095, 1023), (1023, 4095)])
 def test_init_hands_on_its_white_which_rises_if_the_new_pictures_need_that(first, second):
-    train("train_ssl", "--dataset", save_grey("first", first), *QUICK[:4], "--epochs", 0)
+    train("train_ssl", "--dataset", save_grey("first", first), *QUICK[:6], "--epochs", 0)
     assert load(save_grey("second", second), "--init", "out").white == 4095
     saved = torch.load("out/checkpoint.pt")
     del saved["seen"], saved["white"]  # an old release took 65535, also for images of 8 bits

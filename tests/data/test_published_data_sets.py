@@ -20,7 +20,18 @@ import numpy as np
 import pytest
 import scipy.io
 import torch
-from helpers import QUICK, ROOT, finish, refusal, save_folder, start, textures, train, weights
+from helpers import (
+    QUICK,
+    ROOT,
+    finish,
+    refusal,
+    save_folder,
+    start,
+    textures,
+    took_a_step,
+    train,
+    weights,
+)
 from PIL import Image
 from torchvision import datasets
 
@@ -213,6 +224,7 @@ def test_torchrun_trains_preact18_on_a_downloaded_cifar10(server):
     done = finish(start(Path("wrapper").resolve(), *flags, processes=1))
     assert done.returncode == 0 and "preact18" in done.stdout, done.stderr
     assert weights("runs/ssl-cifar10-epochs=1")["head.3.weight"].shape == (1024, 2048)
+    assert took_a_step("runs/ssl-cifar10-epochs=1")
 
 
 def listed(folder, list_name, names, labels, prefix="", images=X):
@@ -242,7 +254,7 @@ def test_imagenet100_is_the_first_hundred_classes_and_trains_resnet50():
     result = train("train_ssl", *flags)
     assert result["classes"] == [f"n{i:08}" for i in range(100)] and result["test_size"] == 100
     assert result["linear_top5"] >= result["linear"] and result["args"]["image_size"] == 64
-    assert weights()["head.3.weight"].shape == (4096, 4096)
+    assert weights()["head.3.weight"].shape == (4096, 4096) and took_a_step()
 
 
 def test_domainnet_takes_its_labels_from_the_lists_and_trains_resnet50():
@@ -255,7 +267,7 @@ def test_domainnet_takes_its_labels_from_the_lists_and_trains_resnet50():
     assert (painting.train.y.tolist(), painting.test.y.tolist()) == ([0, 344], [0, 327, 344])
     assert len(load("domainnet").train) == 11 and len(painting.classes) == 345
     result = train("train_uda", "--dataset", "domainnet", "--batch-size", 4, "--epochs", 1)
-    assert len(result["pairs"]) == 12 and result["args"]["arch"] == "resnet50"
+    assert len(result["pairs"]) == 12 and result["args"]["arch"] == "resnet50" and took_a_step()
 
 
 def test_a_silent_server_gives_way_to_cifars_own_host_or_to_one_line(server, monkeypatch):

@@ -3,7 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, refusal, run, same_weights, save_folder, save_images, textures, train
+from helpers import (
+    QUICK,
+    refusal,
+    run,
+    same_weights,
+    save_folder,
+    save_images,
+    textures,
+    took_a_step,
+    train,
+)
 from test_folders import load
 
 import data
@@ -119,12 +129,14 @@ def test_self_supervised_training_learns_what_it_would_with_every_label(epochs):
     few = train("train_ssl", "--dataset", partly(), *flags, out="few")
     train("train_ssl", "--dataset", save_images("b.npz"), *flags, out="all")
     assert same_weights("few", "all") and few["train_size"] == 64 and few["linear"] > 75
+    assert took_a_step("few") == (epochs > 0)
 
 
 def test_adaptation_pre_trains_on_the_unlabelled_and_scores_a_target_by_its_test_labels():
     target = save_images("b.npz", 32, seed=1, y_train=None)
     few = train("train_uda", "--domains", partly(), target, *QUICK, out="few")
     assert few["train_size"] == 96 and list(few["pairs"]) == ["a->b"] and few["average"] > 50
+    assert took_a_step("few")
     assert "(b: 40 test samples)" in (probed := run("probe", "--checkpoint", "few")).stdout
     assert f"average {few['average']:.2f}%" in probed.stdout and probed.stderr == ""
     assert "linear" not in train("train_ssl", "--dataset", target, *QUICK, "--epochs", 0)

@@ -4,13 +4,22 @@ import json
 import re
 import shutil
 import statistics
-import sys
 import textwrap
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import QUICK, ROOT, call, on_images, refusal, run, save_images, train
+from helpers import (
+    DEMOS_NETWORK,
+    QUICK,
+    ROOT,
+    on_images,
+    output_of,
+    refusal,
+    run,
+    save_images,
+    train,
+)
 from PIL import Image
 
 import train_ssl
@@ -68,7 +77,7 @@ for command in {commands}:
 for _ in range(2):
     figures.main(["--runs", *glob.glob("runs/*")])
 """
-    rows = re.findall(r"^\| (.*?) \| 0, 1 \| (.*?) \|", call(sys.executable, "-c", program), re.M)
+    rows = re.findall(r"^\| (.*?) \| 0, 1 \| (.*?) \|", output_of(program), re.M)
     names = {"untrained", "τ = 0", "τ = 0.5", "loss = barlow, lambd = 0.02"}
     assert len(rows) == 8 and dict(rows).keys() == names
     x = [json.loads(f.read_text())["linear"] for f in Path("runs").glob("*barlow*/result.json")]
@@ -144,7 +153,8 @@ def test_the_users_text_stays_text_and_the_users_picture_is_kept():
 
 def test_the_embeddings_are_the_heads_whose_mean_tau_removes():
     for tau in 0, 1:
-        train("train_ssl", *on_images("train_ssl"), "--mu", 1, "--tau", tau, out=f"{tau}")
+        flags = [*on_images("train_ssl"), *DEMOS_NETWORK, "--mu", 1, "--tau", tau]
+        train("train_ssl", *flags, out=f"{tau}")
     found = {name: run_figures.embeddings(Path(name)) for name in "01"}
     assert found["0"][0].shape == (40, 128)  # the backbone has 256 features
     axes = run_figures.draw_embeddings(found).axes

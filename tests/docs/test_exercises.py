@@ -4,14 +4,12 @@ import ast
 import inspect
 import re
 import shutil
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ENV, ROOT
+from helpers import ROOT, finish, python
 
 import augment
 from specl import optimal_shares
@@ -37,7 +35,7 @@ def check_loss(body):
     Path("specl.py").write_text("".join(lines), "utf-8")
     shutil.copy(ROOT / "test_specl.py", ".")
     command = re.search(r"`python (test_specl.py.*?)`", exercise(1))[1].split()
-    return subprocess.run([sys.executable, *command], env=ENV, capture_output=True, text=True)
+    return finish(python(*command))
 
 
 def test_the_loss_of_exercise_1_passes_its_check_with_and_without_labels():

@@ -13,7 +13,7 @@ def lengthen(out, factor):
     """Multiply a run's features, by scaling the backbone's last BatchNorm."""
     saved = torch.load(f"{out}/checkpoint.pt")
     for name in "weight", "bias":
-        saved["model"][f"backbone.11.{name}"] *= factor
+        saved["model"][f"backbone.13.{name}"] *= factor
     del saved["fingerprint"]
     torch.save(saved, f"{out}/checkpoint.pt")
 

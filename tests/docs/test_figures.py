@@ -1,22 +1,16 @@
 """The docs' pictures are drawn from what the code computes."""
 
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, finish, python
 from PIL import Image
 
 pytest.importorskip("matplotlib")
 
 from experiments import figures, wrong_labels  # noqa: E402
 from plumbing.errors import Mistake  # noqa: E402
-
-
-def python(*args, cwd=ROOT):
-    return subprocess.run([sys.executable, *args], cwd=cwd, capture_output=True, text=True)
 
 
 def test_the_theory_pictures_are_those_of_the_docs(tmp_path):
@@ -54,8 +48,10 @@ def test_the_demonstration_sets_the_formula_beside_runs_of_the_real_script(monke
         wrong_labels.main(["--limit", "1024", "--batch-size", "64", "--precision", "fp32"])
 
 
-def test_without_matplotlib_one_line_says_what_to_install():
+def test_without_matplotlib_one_line_says_what_to_install(monkeypatch):
+    monkeypatch.chdir(ROOT)
     hide = "import runpy, sys; sys.modules['matplotlib'] = None"
-    done = python("-c", f"{hide}; runpy.run_module('experiments.figures', run_name='__main__')")
+    program = f"{hide}; runpy.run_module('experiments.figures', run_name='__main__')"
+    done = finish(python("-c", program))
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and "pip install matplotlib" in line

@@ -52,6 +52,8 @@ class Device(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, kind = dict(kwargs or {}), op.overloadpacket
+        if Remote not in types and kwargs.get("device") is None:  # all is on the CPU
+            return op(*args, **kwargs)
         tensors = [t for t in tree.tree_leaves([args, kwargs]) if torch.is_tensor(t)]
         remote = {id(t.held): t for t in tensors if isinstance(t, Remote)}
         local = any(t.ndim > 0 and not isinstance(t, Remote) for t in tensors)

@@ -4,7 +4,7 @@ import venv
 import zipfile
 from pathlib import Path
 
-from helpers import ROOT, call, posix
+from helpers import ROOT, call, posix, took_a_step
 
 
 @posix
@@ -24,6 +24,7 @@ def test_the_wheel_installs_one_name_and_trains_beside_the_users_own_modules():
 
     flags = ["--epochs", "1", "--limit", "64", "--image-size", "8"]
     assert "test accuracy" in call("env/bin/specl", "train_ssl", *flags)
+    assert took_a_step(*Path("runs").iterdir())
     program = "from specl.scripts.model import load; import glob, torch"
     program += "; print(list(load(*glob.glob('runs/*'))(torch.rand(2, 3, 9, 9)).shape))"
     assert call("env/bin/python", "-c", program) == "[2, 256]\n"

@@ -1,8 +1,6 @@
 """Other people's machines: old versions, odd settings, narrow encodings and notebooks."""
 
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from helpers import (
     interrupted_after,
     on_images,
     posix,
+    python,
     refusal,
     run,
     save_folder,
@@ -31,11 +30,12 @@ from plumbing import devices, display, files
 @pytest.mark.parametrize(
     "old", ["sys.version_info = 3, 10", "torch.__version__ = Version('2.9.1')"]
 )
-def test_an_old_python_or_torch_gets_one_line(old):
+def test_an_old_python_or_torch_gets_one_line(old, monkeypatch):
+    monkeypatch.chdir(ROOT)
     program = "import runpy, sys, torch, torchvision, typing; del typing.Self"  # new in 3.11
     program += "; from torch.torch_version import TorchVersion as Version"
     program += f"; {old}; runpy.run_module('train_ssl', run_name='__main__')"
-    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    done = finish(python("-c", program))
     (line,) = done.stderr.splitlines()
     assert line == "error: specl needs Python 3.11 or later, and torch 2.10 or later"
 

@@ -1,28 +1,28 @@
 import json
 import re
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import (
-    ENV,
     QUICK,
     ROOT,
     SCRIPTS,
     TINY,
+    fall_of_the_loss,
     finish,
     log,
     on_images,
     posix,
+    python,
     run,
     same_weights,
     save_folder,
     save_images,
     start,
+    took_a_step,
     train,
     weights,
 )
@@ -36,11 +36,12 @@ def test_two_processes_give_one_processs_weights_and_every_script_resumes_under_
     images, domains = (
         " ".join(map(str, [*on_images(script), *TINY])) for script in ("train_ssl", "train_uda")
     )
-    torch.save(Encoder("small").backbone.state_dict(), "pretrained.pth")
+    torch.save(Encoder("pooled", width=32).backbone.state_dict(), "pretrained.pth")
     commands = [
         *(f"train_ssl {images} --views {v}" for v in ("gaussian", "dacl", "dacl+", "simsiam+dacl")),
         f"train_sup {images}",
         f"train_sup {images} --init pretrained.pth",
+        f"train_ssl {images} --arch small --width 256",
         f"train_ssl {images} --recipe fast --arch pooled --width 16",
         f"train_noisy {images}",
         f"train_noisy {images} --loss ce",
@@ -54,6 +55,7 @@ def test_two_processes_give_one_processs_weights_and_every_script_resumes_under_
         torch.testing.assert_close(weights(f"two-{script}"), weights(script))
     assert done.stdout.count("continuing") == len(commands)
     assert all(same_weights(f"whole{i}", f"resumed{i}") for i in range(len(commands)))
+    assert all(took_a_step(f"whole{i}") for i in range(len(commands)))
 
 
 def test_two_processes_decode_once_and_learn_as_one_does_and_their_checkpoint_opens_in_one():
@@ -66,6 +68,7 @@ def test_two_processes_decode_once_and_learn_as_one_does_and_their_checkpoint_op
     one, two = train("train_ssl", *flags), json.loads(Path("two/result.json").read_text())
     assert two["hardware"]["processes"] == 2 and two["linear"] >= one["linear"] - 10
     assert log("two")[-1]["loss"] == pytest.approx(log()[-1]["loss"], abs=0.2)
+    assert fall_of_the_loss("two") > 1
     assert run("probe", "--checkpoint", "two").stdout.splitlines()[-1] in done.stdout
 
 
@@ -76,11 +79,11 @@ def test_the_docs_command_for_several_machines_joins_two_agents():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     options = options.replace("first-machine:29400", address).replace("gpu", "1").split()
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
+    launcher = ["-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
     flags = ["--dataset", save_images("a.npz"), *map(str, QUICK)]
     script = [ROOT / "train_ssl.py", *flags, "--out", "out"]
     command = [*launcher, *options, *script]
-    agents = [subprocess.Popen(command, env=ENV, stdout=subprocess.PIPE, text=True) for _ in "ab"]
+    agents = [python(*command) for _ in "ab"]
     said = "".join(finish(agent).stdout for agent in agents)
     assert [agent.returncode for agent in agents] == [0, 0] and said.count("views tested") == 1
     assert json.loads(Path("out/result.json").read_text())["hardware"]["processes"] == 2

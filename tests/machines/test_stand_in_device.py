@@ -18,7 +18,7 @@ def test_no_tensor_is_misplaced_none_is_float64_and_no_step_copies_or_waits():
         f"{on['train_sup']} --recipe fast --arch pooled --width 8",
         f"{on['train_ssl']} --recipe photos --arch halves --width 8",
         f"{on['train_ssl']} --views simsiam+dacl --loss infonce --init train_sup",
-        f"{on['train_noisy']} --loss gce --views dacl+",
+        f"{on['train_noisy']} --loss gce --views dacl+ --arch small --width 256",
         f"{on['train_uda']} --head linear --views gaussian",
         "train_ssl --dataset t.npz --recipe fast --width 8 --epochs 2 --out table",
     ]

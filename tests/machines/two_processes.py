@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -62,6 +63,7 @@ def second_process_fails(how, flags):
             os.kill(os.getpid(), 9)
         raise OSError("the second machine's disk is gone")
 
+    errors.time = mock.Mock(sleep=lambda seconds: time.sleep(seconds / 5))  # before it reports
     if devices.rank() == 1 and how == "dies":
         dataset.batches = fail
     elif devices.rank() == 1:

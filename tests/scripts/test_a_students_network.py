@@ -4,7 +4,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, interrupted_after, on_images, refusal, run, same_weights, train
+from helpers import (
+    DEMOS_NETWORK,
+    ROOT,
+    interrupted_after,
+    on_images,
+    refusal,
+    run,
+    same_weights,
+    took_a_step,
+    train,
+)
 from torch import nn
 
 import data
@@ -36,7 +46,7 @@ def test_it_trains_continues_and_loads(edit, monkeypatch):
 
     monkeypatch.setattr(model.Encoder, "__init__", edited)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    flags = [*on_images("train_ssl"), "--limit", 16]
+    flags = [*on_images("train_ssl"), *DEMOS_NETWORK, "--limit", 16]
     assert devices.precision_for(model.Encoder("small"), train_ssl.parse_args([])) == "bf16"
     train("train_ssl", *flags, out="whole")
     with interrupted_after(1):
@@ -46,7 +56,7 @@ def test_it_trains_continues_and_loads(edit, monkeypatch):
         2,
         256,
     )
-    assert "test accuracy" in run("probe", "--checkpoint", "out").stdout
+    assert "test accuracy" in run("probe", "--checkpoint", "out").stdout and took_a_step()
 
 
 def test_another_rounding_is_no_edit():

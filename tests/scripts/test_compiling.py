@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SCRIPTS, interrupted_after, on_images, run, same_weights, train
+from helpers import SCRIPTS, interrupted_after, on_images, run, same_weights, took_a_step, train
 
 import train_ssl
 from model import Encoder, PreActBlock
@@ -33,7 +33,7 @@ def graphs(monkeypatch):
     ("script", "more"),
     [
         *((script, "--eval-every 1") for script in SCRIPTS[:3]),
-        ("train_uda", ""),
+        ("train_uda", "--arch small"),
         ("train_uda", "--loss ce --source a --views gaussian"),
         ("train_noisy", "--loss gce --views dacl+"),
         ("train_ssl", "--loss infonce --views simsiam+dacl"),
@@ -58,7 +58,7 @@ def test_in_mixed_precision_the_compiled_backward_pass_is_the_eager_one(monkeypa
     flags += ["--arch", "mlp", "--depth", 1, "--width", 8]
     train("train_ssl", *flags, out="eager")
     train("train_ssl", *flags, "--compile", out="compiled")
-    assert same_weights("eager", "compiled")
+    assert same_weights("eager", "compiled") and took_a_step("compiled")
 
 
 def test_a_print_in_criterion_runs_at_every_step(graphs, monkeypatch, capsys):
@@ -75,5 +75,5 @@ def test_a_checkpoint_from_compile_opens_and_continues_without_it(graphs):
     flags = [*on_images("train_ssl"), "--views", "gaussian", "--out", "out"]
     with interrupted_after(1):
         run("train_ssl", *flags, "--compile")
-    Encoder("small").load_state_dict(torch.load(Path("out/checkpoint.pt"))["model"])
+    Encoder("pooled", width=32).load_state_dict(torch.load(Path("out/checkpoint.pt"))["model"])
     assert "after epoch 1" in run("train_ssl", *flags).stdout

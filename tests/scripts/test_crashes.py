@@ -21,6 +21,7 @@ from helpers import (
     save_images,
     snapshot,
     start,
+    took_a_step,
     train,
     wait_for,
 )
@@ -48,6 +49,7 @@ def test_a_live_run_keeps_its_folder_and_a_killed_one_continues_bit_for_bit(name
     assert "continuing" in run("train_ssl", *flags, "--out", "out").stdout
     train("train_ssl", *flags, out="whole")
     assert same_weights("out", "whole") and not list(Path("out").glob(".*.partial"))
+    assert took_a_step()
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint(monkeypatch):

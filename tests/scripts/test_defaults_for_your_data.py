@@ -8,6 +8,7 @@ import torch
 from helpers import (
     QUICK,
     ROOT,
+    fall_of_the_loss,
     interrupted_after,
     refusal,
     run,
@@ -142,6 +143,7 @@ def test_a_table_gets_a_network_that_is_no_worse_than_its_columns():
     np.savez("t.npz", x_train=x[:300], y_train=y[:300], x_test=x[300:], y_test=y[300:])
     best_possible = 100 * (x[300:, :5].argmax(axis=1) == y[300:]).mean()
     assert train("train_ssl", "--dataset", "t.npz")["linear"] > best_possible - 5
+    assert fall_of_the_loss() > 0.3
 
 
 def test_a_picture_of_the_users_in_out_is_kept():

@@ -3,13 +3,22 @@
 import importlib
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
-from helpers import ROOT, SCRIPTS, call, interrupted_after, on_images, refusal, run, snapshot, train
+from helpers import (
+    ROOT,
+    SCRIPTS,
+    interrupted_after,
+    on_images,
+    output_of,
+    refusal,
+    run,
+    snapshot,
+    train,
+)
 
 import model
 import probe
@@ -79,7 +88,7 @@ for more in [], {mine.split()}, ["--loss", "forgotten", "--overwrite"]:
     except Exception as error:
         print(repr(error))
 """
-    said = call(sys.executable, "-c", program)
+    said = output_of(program)
     assert "edited train_ssl.py, augment.py, model.py since" in said and "--overwrite" in said
     assert said.count("test accuracy") == said.count("\naccuracy") == 1
     assert "criterion has no branch for --loss forgotten" in said

@@ -17,6 +17,7 @@ from helpers import (
     save_folder,
     save_images,
     train,
+    unscored,
     weights,
 )
 
@@ -191,11 +192,11 @@ def test_an_export_keeps_the_labels_is_a_data_set_and_replaces_nothing():
 
 @pytest.mark.parametrize(("epochs", "measured"), [(2, True), (25, False)])
 def test_only_a_run_of_under_100_steps_gets_the_datas_batchnorm_statistics(epochs, measured):
-    train("train_sup", *on_images("train_sup"), "--image-size", 8, "--epochs", epochs)
+    train("train_sup", *unscored("train_sup"), "--image-size", 8, "--epochs", epochs)
     model = probe.restore(torch.load("out/checkpoint.pt"))
     x = data.read("a.npz", train_ssl.parse_args(["--image-size", "8"])).train.x / 255
-    mean = model.backbone[:2](x).mean(dim=(0, 2, 3))
-    assert torch.allclose(model.backbone[2].running_mean, mean, atol=1e-5) == measured
+    mean = model.backbone[:3](x).mean(dim=(0, 2, 3))
+    assert torch.allclose(model.backbone[3].running_mean, mean, atol=1e-5) == measured
 
 
 @pytest.mark.parametrize(("loss", "batches"), [("spectral", 2 * 3), ("ce", 1)])

@@ -4,13 +4,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    DEMOS_NETWORK,
     SCRIPTS,
+    fall_of_the_loss,
     interrupted_after,
     on_images,
     refusal,
     run,
     same_weights,
     train,
+    unscored,
     weights,
 )
 
@@ -66,13 +69,14 @@ def test_it_learns_and_resumes_bit_for_bit(script, precision):
         run(script, *flags, "--out", "out")
     train(script, *flags)
     assert same_weights("whole", "out") and whole.get("linear", whole.get("average")) > 70
+    assert fall_of_the_loss() > 0.7
 
 
 def test_each_ingredient_changes_the_weights_of_the_papers_recipe():
     changes = ["", "--optimizer muon", "--view-scale 0.5", "--no-blur", "--views binary"]
-    changes += ["--arch pooled", "--views simsiam+dacl --view-scale 0.5"]
+    changes += ["--arch pooled --width 32", "--views simsiam+dacl --view-scale 0.5"]
     for i, change in enumerate(changes):
-        flags = [*on_images("train_ssl"), "--limit", 16, "--epochs", 1]
+        flags = [*unscored("train_ssl"), *DEMOS_NETWORK, "--limit", 16, "--epochs", 1]
         train("train_ssl", *flags, *change.split(), out=f"{i}")
     learnt = {weights(f"{i}")["backbone.1.weight"].sum().item() for i in range(len(changes))}
     assert len(learnt) == len(changes)
@@ -92,4 +96,4 @@ def test_a_table_gets_a_shallow_network_and_the_binary_mix(script):
     np.savez("table.npz", x_train=x, y_train=y)
     result = train(script, "--dataset", "table.npz", "--recipe", "fast", "--epochs", 2)
     assert (result["args"]["arch"], result["args"]["views"]) == ("mlp", "binary")
-    assert result["linear"] > 95
+    assert result["linear"] > 95 and fall_of_the_loss() > 0.3

@@ -1,7 +1,7 @@
 """Each script learns. `make quick` runs this file, so keep it fast."""
 
 import pytest
-from helpers import SCRIPTS, log, on_images, train
+from helpers import DEMOS_NETWORK, SCRIPTS, fall_of_the_loss, log, on_images, train
 
 
 @pytest.mark.parametrize(
@@ -10,7 +10,8 @@ from helpers import SCRIPTS, log, on_images, train
 )
 def test_training_lowers_the_loss_and_separates_the_classes(script, loss):
     noise = ["--noise", 0.1] if script == "train_noisy" else []
-    result = train(script, *on_images(script), *noise, "--loss", loss, "--epochs", 10)
+    network = DEMOS_NETWORK if script == "train_ssl" else []
+    result = train(script, *on_images(script), *network, *noise, "--loss", loss, "--epochs", 10)
     assert log()[-1]["loss"] < log()[0]["loss"] - 0.2
     keys = ["average"] if script == "train_uda" else ["linear", "knn"]
     assert min(result[key] for key in keys) > 90 and result["train_size"] == 64
@@ -19,5 +20,5 @@ def test_training_lowers_the_loss_and_separates_the_classes(script, loss):
 @pytest.mark.parametrize("arch", ["pooled", "mlp"])
 def test_a_backbone_trains_with_the_fast_recipe(arch):
     flags = ["--recipe", "fast", "--arch", arch, "--image-size", 8, "--view-scale", 1]
-    result = train("train_sup", *on_images("train_sup"), *flags, "--limit", 16, "--epochs", 1)
-    assert result["linear"] > 25
+    result = train("train_sup", *on_images("train_sup"), *flags, "--limit", 32, "--epochs", 6)
+    assert result["linear"] > 25 and fall_of_the_loss() > 1

@@ -105,7 +105,7 @@ def test_a_frozen_encoder_stays_frozen_inside_a_network_that_trains(fine_tunes):
     train("train_ssl", *on_images("train_ssl"), "--epochs", 0)
     encoder, x = model.load("out").requires_grad_(fine_tunes), torch.rand(4, 3, 16, 16)
     before = encoder(x)
-    torch.nn.Sequential(encoder, torch.nn.Linear(256, 2)).train()(x / 2)
+    torch.nn.Sequential(encoder, torch.nn.Linear(128, 2)).train()(x / 2)
     assert torch.equal(encoder.eval()(x), before) != fine_tunes
 
 

@@ -45,4 +45,4 @@ def test_a_backbone_that_a_student_froze_keeps_its_statistics_and_its_mode(monke
     train("train_sup", *on_images("train_sup"), "--init", "first", "--eval-every", 1)
     before, after = weights("first"), weights()
     changed = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
-    assert changed == {"head"}
+    assert changed == {"head"} and not torch.equal(before["head.0.weight"], after["head.0.weight"])

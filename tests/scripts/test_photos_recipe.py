@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import SCRIPTS, on_images, refusal, train
+from helpers import SCRIPTS, fall_of_the_loss, on_images, refusal, train
 
 import data
 import train_ssl
@@ -22,7 +22,7 @@ def test_the_halves_are_those_of_torchs_adaptive_pooling(height):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_it_learns(script):  # test_fast_recipe.py shows that a run with Muon continues
     result = train(script, *on_images(script), *PHOTOS, "--epochs", 6)
-    assert result.get("linear", result.get("average")) > 70
+    assert result.get("linear", result.get("average")) > 70 and fall_of_the_loss() > 1
     assert result["args"]["view_scale"] == data.RECIPES["photos"]["view_scale"]
 
 

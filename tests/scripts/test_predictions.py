@@ -153,6 +153,7 @@ def test_a_run_on_labels_that_are_noisy_already_says_what_its_accuracy_means():
     assert "understates" in done.stdout and done.stderr == ""
 
 
+@pytest.mark.whole_files
 def test_the_picture_of_neighbours_puts_like_beside_like():
     model = Encoder("small")
     model.backbone = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
@@ -162,7 +163,7 @@ def test_the_picture_of_neighbours_puts_like_beside_like():
     pixels = np.asarray(Image.open("n.png"))
     for top in range(62, len(pixels), 112):  # through the left half of each row
         assert len({*map(tuple, pixels[top, :600])} - {(255, 255, 255)}) == 1
-    assert len(np.unique(pixels.reshape(-1, 3), axis=0)) == 4
+    assert len(Image.open("n.png").getcolors()) == 4
 
 
 def test_a_training_sample_is_labelled_by_a_probe_that_has_not_seen_its_label():

@@ -20,6 +20,7 @@ from helpers import (
     save_images,
     textures,
     train,
+    unscored,
     weights,
 )
 from torchvision.models.resnet import Bottleneck
@@ -31,14 +32,14 @@ import train_ssl
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_with_no_epochs_the_weights_stay_exactly_as_they_are(script):
-    train("train_ssl", *on_images("train_ssl"), out="first")
-    train(script, *on_images(script), "--image-size", 12, "--init", "first", "--epochs", 0)
+    train("train_ssl", *unscored("train_ssl"), out="first")
+    train(script, *unscored(script), "--image-size", 12, "--init", "first", "--epochs", 0)
     assert same_weights("first", "out")
 
 
 def test_a_head_that_does_not_fit_starts_afresh_and_the_run_outlives_its_source():
-    train("train_ssl", *on_images("train_ssl"), out="first")
-    flags = [*on_images("train_noisy"), "--loss", "ce", "--init", "first/checkpoint.pt"]
+    train("train_ssl", *unscored("train_ssl"), out="first")
+    flags = [*unscored("train_noisy"), "--loss", "ce", "--init", "first/checkpoint.pt"]
     assert "the backbone of first" in run("train_noisy", *flags, "--out", "whole").stdout
     with interrupted_after(1):
         run("train_noisy", *flags, "--out", "out")
@@ -54,7 +55,7 @@ def test_torchvisions_resnet_50_is_taken_in_either_file_format(archive):
         k: v for k, v in torchvision.models.resnet50().state_dict().items() if "tracked" not in k
     }
     torch.save(theirs, "r.pth", _use_new_zipfile_serialization=archive)
-    flags = fine_tuning("--init", "r.pth", "--epochs", 0, "--limit", 16)
+    flags = fine_tuning("--init", "r.pth", "--epochs", 0)
     assert "--arch resnet50" in refusal("train_sup", *flags, "--arch", "small")
     if archive:
         train("train_sup", *flags)
@@ -67,7 +68,7 @@ def test_weights_that_cannot_be_used_get_one_line_and_are_kept():
     train("train_ssl", *flags)
     torch.save({"weight": Trap()}, "trap.pth")
     assert "pickled" in refusal("train_ssl", *flags, "--init", "trap.pth")
-    assert "had --arch small" in refusal("train_ssl", *flags, "--init", "out", "--arch", "pooled")
+    assert "had --arch pooled" in refusal("train_ssl", *flags, "--init", "out", "--arch", "halves")
     train("train_ssl", *flags, "--init", "out/", out="more")
     shutil.copytree("out", "other/out")
     assert "add --init out " in refusal("train_ssl", *flags, "--init", "other/out", "--out", "more")
@@ -94,10 +95,10 @@ def pretrained(monkeypatch):
 
 
 def fine_tuning(*more):
-    """The data has no test samples, which saves fitting a probe on 2,048 features."""
-    x, y = textures(0)
+    """All test images are copies of training ones, so no probe is fitted on 2,048 features."""
+    x, y = textures(32)
     images = ["--dataset", save_images("a.npz", 32, x_test=x, y_test=y), "--flip", "--recolour"]
-    return [*images, *QUICK, "--arch", "resnet50", "--init", "w.pth", *more]
+    return [*images, *QUICK[4:], "--arch", "resnet50", "--init", "w.pth", *more]
 
 
 def has_statistics_of(theirs, out):
@@ -114,7 +115,7 @@ def test_fine_tuning_keeps_the_statistics_also_when_it_is_continued_or_goes_on(p
     train("train_sup", *fine_tuning("--recipe", "fast"))
     assert same_weights("whole", "out") and has_statistics_of(pretrained, "out")
     assert not torch.equal(weights()["backbone.1.conv1.weight"], pretrained["conv1.weight"])
-    more = train("train_ssl", "--dataset", "a.npz", "--limit", 16, "--init", "out", out="more")
+    more = train("train_ssl", "--dataset", "a.npz", "--init", "out", out="more")
     assert has_statistics_of(pretrained, "more") and more["args"]["lr"] == result["args"]["lr"]
 
 

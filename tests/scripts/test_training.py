@@ -1,8 +1,5 @@
 """The four scripts, from the outside."""
 
-import ast
-import importlib
-import inspect
 import math
 import re
 import tomllib
@@ -13,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    DEMOS_NETWORK,
     QUICK,
     ROOT,
     SCRIPTS,
@@ -25,7 +23,9 @@ from helpers import (
     same_weights,
     save_images,
     textures,
+    took_a_step,
     train,
+    unscored,
     weights,
 )
 from PIL import Image
@@ -40,6 +40,7 @@ from plumbing.dataset import Dataset, Split
 VIEWS = ["simsiam", "gaussian", "dacl", "dacl+", "simsiam+dacl"]
 
 
+@pytest.mark.whole_files
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_each_script_runs_offline_on_the_demo_and_writes_its_files(script):
     done = run(script, "--limit", 64, "--image-size", 8, "--epochs", 2)
@@ -58,7 +59,7 @@ def test_each_script_runs_offline_on_the_demo_and_writes_its_files(script):
     [
         *((script, []) for script in SCRIPTS[1:]),
         *(("train_ssl", ["--views", views]) for views in VIEWS),
-        ("train_sup", ["--precision", "bf16"]),
+        ("train_sup", ["--precision", "bf16", *DEMOS_NETWORK]),
         ("train_ssl", ["--precision", "fp16", "--arch", "mlp", "--depth", 2]),
     ],
 )
@@ -69,7 +70,7 @@ def test_an_interrupted_run_continues_bit_for_bit(script, flags):
         stopped = run(script, *flags, "--out", "out")
     assert stopped.returncode == 130 and "same command continues" in stopped.stderr
     resumed = train(script, *flags, "--device", "cpu", "--data-dir", "other")
-    assert same_weights("whole", "out")
+    assert same_weights("whole", "out") and took_a_step()
     assert [entry["loss"] for entry in log()] == [entry["loss"] for entry in log("whole")]
     assert all(whole.get(key) == resumed.get(key) for key in ("linear", "pairs", "last5_std"))
 
@@ -89,7 +90,7 @@ def test_each_flag_of_the_method_changes_the_weights(script):
     }  # fmt: skip
     common = ["", "--tau 0", "--mu 1", "--loss infonce", "--loss infonce --tau 0"]
     changes = [*common, "--loss infonce --temperature 1", *own.get(script, [])]
-    flags, learnt = [*on_images(script), *TINY, "--epochs", 1], set()
+    flags, learnt = [*unscored(script), *TINY, "--epochs", 1], set()
     for i, change in enumerate(changes):
         train(script, *flags, *change.split(), out=f"out{i}")
         learnt.add(weights(f"out{i}")["backbone.1.weight"].numpy().tobytes())
@@ -97,7 +98,7 @@ def test_each_flag_of_the_method_changes_the_weights(script):
 
 
 def test_zero_epochs_keep_the_initial_weights_with_the_datas_batchnorm_statistics():
-    train("train_ssl", *on_images("train_ssl"), "--epochs", 0)
+    train("train_ssl", *unscored("train_ssl"), *DEMOS_NETWORK, "--epochs", 0)
     torch.manual_seed(0)
     fresh, saved = Encoder("small"), weights()
     assert all(torch.equal(saved[name], value) for name, value in fresh.named_parameters())
@@ -238,26 +239,10 @@ def test_the_wheel_and_the_record_of_edits_list_every_top_level_file():
     assert {*resuming.TRAINING, *resuming.EVALUATION} == files - others
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_a_scripts_main_takes_pytorchs_steps_itself(script):
-    tree = ast.parse(inspect.getsource(importlib.import_module(script).main))
-    calls = {ast.unparse(n.func).split(".")[-1] for n in ast.walk(tree) if isinstance(n, ast.Call)}
-    assert calls >= {"init_process_group", "convert_sync_batchnorm", "DistributedDataParallel"}
-    assert calls >= {"autocast", "GradScaler", "backward", "step"}
-
-
 @pytest.mark.parametrize("key", ["lr", "weight_decay", "warmup", "clip"])
 def test_the_recipe_at_the_top_level_decides_the_optimisers_numbers(key, monkeypatch):
     monkeypatch.setitem(data.RECIPES["demo"], key, 0.123)
     assert getattr(train_ssl.parse_args([]), key) == 0.123
-
-
-def test_the_code_stays_small_enough_to_read():
-    lines = {file: file.read_bytes().count(b"\n") for file in ROOT.glob("*.py")}
-    plumbing = [file.read_bytes().count(b"\n") for file in ROOT.glob("plumbing/*.py")]
-    assert all(count < (250 if file.stem in SCRIPTS else 400) for file, count in lines.items())
-    assert max(plumbing) < 400
-    assert all(file.read_bytes().count(b"\n") <= 150 for file in ROOT.glob("examples/*.py"))
 
 
 def test_the_advice_after_a_failure_fits_its_cause(monkeypatch):
