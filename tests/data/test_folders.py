@@ -137,8 +137,8 @@ def test_domains_that_share_a_last_name_go_by_what_differs(paths, names):
 @pytest.mark.parametrize("last", ["", "/images"])
 def test_domains_in_folders_of_one_name_train_by_either_path(last):
     shop, camera = (f"{site}{last}" for site in ("shop", "camera"))
-    for site in "shop", "camera":
-        save_folder(f"{site}/images", {"a": 10, "b": 10})
+    save_folder("shop/images", {"a": 10, "b": 10})
+    save_folder("camera/images", {"b": 10, "a": 10})  # in this order, the images differ
     result = train(
         "train_uda", "--domains", shop, camera, "--source", camera, *QUICK, "--epochs", 0
     )
