@@ -128,6 +128,8 @@ def keeps_labels(labelled: Split, changes: list[str], device: torch.device) -> d
     If the test cannot tell, the result is empty.
     """
     labelled, fixed_folds = copies.folds_without_leaks(labelled)
+    if len(labelled) < 2:  # all images are equal
+        return {}
     with torch.random.fork_rng(devices=[]):  # the run's random numbers stay as they are
         torch.default_generator.manual_seed(0)
         draws = []
