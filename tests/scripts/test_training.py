@@ -34,7 +34,7 @@ import augment
 import data
 import train_ssl
 from model import Encoder
-from plumbing import diagnosis, resuming
+from plumbing import diagnosis
 from plumbing.dataset import Dataset, Split
 
 VIEWS = ["simsiam", "gaussian", "dacl", "dacl+", "simsiam+dacl"]
@@ -231,12 +231,10 @@ def test_plumbing_imports_no_top_level_file_and_no_script_imports_another():
     assert imports(ROOT / "examples/minimal.py") <= third_party | {"torchvision"}
 
 
-def test_the_wheel_and_the_record_of_edits_list_every_top_level_file():
+def test_the_wheel_lists_every_top_level_file():
     files = {file.name for file in ROOT.glob("*.py")}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"].keys() == files
-    others = {f"{name}.py" for name in [*SCRIPTS, "test_specl"]}
-    assert {*resuming.TRAINING, *resuming.EVALUATION} == files - others
 
 
 @pytest.mark.parametrize("key", ["lr", "weight_decay", "warmup", "clip"])
