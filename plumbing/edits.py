@@ -98,7 +98,7 @@ def read(file: Path) -> tuple[str, list[Import]]:
 def parsed(source: bytes) -> tuple[str, list[Import]]:
     try:
         tree = ast.parse(source)
-        digest = flags.digest(repr(code_only(tree)))
+        digest = flags.digest(code_only(tree))
     except (SyntaxError, ValueError, RecursionError):  # then every byte counts
         return flags.digest(repr(source)), []
     imports = []
@@ -111,17 +111,18 @@ def parsed(source: bytes) -> tuple[str, list[Import]]:
     return digest, imports
 
 
-def code_only(node: Any) -> Any:
-    """A syntax tree without its docstrings and without parse_args. It has no comments anyway.
+def code_only(node: Any) -> str:
+    """A syntax tree as text, without its docstrings and parse_args. It has no comments anyway.
 
     Empty fields are left out, since each version of Python adds some.
     """
     if isinstance(node, list):
-        return [code_only(part) for part in node if not is_ignored(part)]
+        return ",".join(code_only(part) for part in node if not is_ignored(part))
     if isinstance(node, ast.AST):
         fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
-        return type(node).__name__, [(name, code_only(value)) for name, value in fields]
-    return node
+        inside = "".join(f"{name}[{code_only(value)}]" for name, value in fields)
+        return f"{type(node).__name__}({inside})"
+    return repr(node)
 
 
 def is_ignored(node: Any) -> bool:
