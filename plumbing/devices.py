@@ -143,7 +143,10 @@ def evaluation_batch(device: torch.device, shape: Sequence[int]) -> int:
 
 
 def layout(device: torch.device) -> torch.memory_format:
-    """Channels-last is faster, but on MPS it spoils BatchNorm's gradient before torch 2.14."""
+    """Channels-last is faster, but on MPS it spoils BatchNorm's gradient before torch 2.14.
+
+    See https://github.com/pytorch/pytorch/issues/175189.
+    """
     return torch.channels_last if device.type in ("cuda", "cpu") else torch.contiguous_format
 
 

@@ -13,12 +13,7 @@ STORED = ROOT / "docs/results.jsonl"
 RUNS = [json.loads(line) for line in STORED.read_text("utf-8").splitlines()]
 PAPER = json.loads((ROOT / "experiments/paper.json").read_bytes())
 RESULTS = (ROOT / "docs/results.md").read_text("utf-8")
-SECTIONS = [
-    section
-    for page in (RESULTS, (ROOT / "docs/dacl.md").read_text("utf-8"))
-    for section in page.split("\n## ")
-    if "python experiments/reproduce.py" in section
-]
+SECTIONS = [part for part in RESULTS.split("\n## ") if "python experiments/reproduce.py" in part]
 FIGURE = r"\d+\.\d\d ± \d+\.\d\d"
 
 
@@ -29,7 +24,7 @@ def test_a_sections_figures_are_those_that_its_commands_report(section):
         run("experiments/reproduce", *c.split(), "--report", "--runs", STORED) for c in commands
     ]
     reported = re.findall(FIGURE, "".join(report.stdout for report in reports))
-    quoted = re.findall(FIGURE, section)
+    quoted = re.findall(rf"(?<![+−\d]){FIGURE}", section)  # a gain has a sign, and its own test
     assert quoted and set(quoted) <= set(reported)
 
 
@@ -59,22 +54,30 @@ def cells_after(start, page=RESULTS):
 
 OUTPUT_BN = {"output_bn": True, "clip": 0}
 DEFAULTS = {"output_bn": False, "clip": 1}
-DEMO = {"image_size": 16, "epochs": 5, "loss": "spectral", "mu": 10} | OUTPUT_BN
+DEMO = {"dataset": "demo", "image_size": 32, "epochs": 10, "warmup": 0.1} | DEFAULTS
+SHORT = {"image_size": 16, "epochs": 5, "loss": "spectral", "mu": 10} | DEFAULTS
 NOISY = {"script": "train_noisy", "epochs": 400, "loss": "spectral"}
 SSL, SUP = {"script": "train_ssl"}, {"script": "train_sup"}
 GAINS = [  # the row, the paper's column in paper.json, our measure, tau, and our runs' flags
-    ("5 | Demo, no labels", 6, "linear", 0.5, DEMO | SSL),
-    ("5 | Demo, no labels, μ = 1", 0, "linear", 0.5, DEMO | SSL | {"mu": 1}),
-    ("6 | Demo, labels", 6, "linear", 0.5, DEMO | SUP),
-    ("6 | Demo, labels, μ = 1", 0, "linear", 0.5, DEMO | SUP | {"mu": 1}),
-    ("6 | Demo, labels, μ = 1, class mean", None, "class_mean", 0.5, DEMO | SUP | {"mu": 1}),
-    ("4 | Demo, no labels, InfoNCE", 0, "linear", 0.5, DEMO | {"loss": "infonce"}),
-    ("9 | Demo, no labels, τ = 20", 0, "linear", 20, DEMO | SSL),
-    ("3 | Demo, 60% wrong labels, τ = 0.1", 2, "last5_mean", 0.1, NOISY | OUTPUT_BN),
+    ("1 | Demo, no labels", 0, "linear", 0.5, DEMO | SSL),
+    ("1 | Demo, labels", 3, "linear", 0.5, DEMO | SUP),
+    ("5 | Short demo, no labels, μ = 1", 0, "linear", 0.5, SHORT | SSL | {"mu": 1}),
+    ("6 | Short demo, labels, μ = 1", 0, "linear", 0.5, SHORT | SUP | {"mu": 1}),
+    ("6 | The same, by class means", None, "class_mean", 0.5, SHORT | SUP | {"mu": 1}),
+    ("4 | Short demo, no labels, InfoNCE", 0, "linear", 0.5, SHORT | {"loss": "infonce"}),
+    ("9 | Short demo, no labels, τ = 20", 0, "linear", 20, SHORT | SSL),
+    ("3 | 60% wrong labels", 2, "last5_mean", 0.5, NOISY | DEFAULTS),
     ("2 | MNIST → USPS, τ = 0.1", 3, "mnist->usps", 0.1, DEFAULTS | {"epochs": 18}),
     ("2 | MNIST → MNIST-M, τ = 0.1", 4, "mnist->mnist-m", 0.1, DEFAULTS | {"epochs": 18}),
     ("10 | Demo's two domains, τ = 0.1", -1, "average", 0.1, DEFAULTS | {"epochs": 20}),
 ]
+
+
+def gain(key, tau, flags):
+    """The mean and the deviation of what tau gains at each seed."""
+    plain, with_tau = by_seed(key, tau=0, **flags), by_seed(key, tau=tau, **flags)
+    gains = [with_tau[seed] - plain[seed] for seed in (0, 1, 2)]
+    return pytest.approx([statistics.mean(gains), statistics.stdev(gains)], abs=0.006)
 
 
 def numbers(cell):
@@ -84,10 +87,7 @@ def numbers(cell):
 @pytest.mark.parametrize(("row", "column", "key", "tau", "flags"), GAINS, ids=[g[0] for g in GAINS])
 def test_a_gain_is_the_difference_between_stored_runs_of_one_seed(row, column, key, tau, flags):
     papers_gain, our_gain, accuracies, r2 = cells_after(row)
-    plain, with_tau = by_seed(key, tau=0, **flags), by_seed(key, tau=tau, **flags)
-    gains = [with_tau[seed] - plain[seed] for seed in (0, 1, 2)]
-    expected = [statistics.mean(gains), statistics.stdev(gains)]
-    assert numbers(our_gain) == pytest.approx(expected, abs=0.006)
+    assert numbers(our_gain) == gain(key, tau, flags)
     assert r2 == mean("r2", digits=3, tau=0, **flags)
     if not accuracies.startswith("[below]"):
         assert accuracies == f"{mean(key, tau=0, **flags)} → {mean(key, tau=tau, **flags)}"
@@ -119,7 +119,6 @@ def test_every_row_of_gains_is_checked():
         ("untrained", {"epochs": 0}),
         *((loss, {"loss": loss.lower()}) for loss in ("CE", "Focal", "GCE")),
         *((f"τ = {tau}", DEFAULTS | {"tau": tau}) for tau in (0, 0.5)),
-        *((f"τ = {tau}, `--output-bn --clip 0`", OUTPUT_BN | {"tau": tau}) for tau in (0, 0.1)),
     ],
 )
 def test_a_row_of_noisy_labels_is_that_of_the_stored_runs(row, flags):
@@ -168,6 +167,13 @@ def test_erratum_10s_figures_are_those_of_the_stored_runs():
     assert re.search(f"`r2` from {without_bn} .* to {with_bn} ", page)
 
 
+def test_erratum_10s_gains_with_a_final_batchnorm_are_those_of_the_stored_runs():
+    page = (ROOT / "docs/errata.md").read_text("utf-8")
+    for row, script in ("no labels", SSL), ("labels", SUP):
+        for mu, cell in zip([10, 1], cells_after(row, page), strict=True):
+            assert numbers(cell) == gain("linear", 0.5, SHORT | OUTPUT_BN | script | {"mu": mu})
+
+
 def test_exercise_8s_figures_are_those_of_the_stored_runs():
     page = (ROOT / "docs/exercises.md").read_text("utf-8")
     pair = "demo-original->demo-synthetic"
@@ -177,12 +183,20 @@ def test_exercise_8s_figures_are_those_of_the_stored_runs():
 
 def test_the_figures_of_fine_tuning_are_those_of_the_stored_runs():
     page, keys = (ROOT / "docs/your-data.md").read_text("utf-8"), ("linear", "knn")
-    few, many = {"dataset": "cifar100-600.npz"}, {"dataset": "cifar100-5000.npz"}
-    assert cells_after("600 | none", page) == [mean(key, 1, epochs=0, **few) for key in keys]
-    for script in "train_sup", "train_ssl":
-        expected = [spread(key, 1, script=script, epochs=2, **few) for key in keys]
-        assert cells_after(f"600 | `{script}.py`", page) == expected
-    assert cells_after("5,000 | `train_sup.py`", page) == [mean(key, 1, **many) for key in keys]
+    for size in 32, 64, 128:
+        untouched = {"dataset": "cifar10-600", "epochs": 0, "image_size": size}
+        assert cells_after(f"{size} | none", page) == [mean(key, 1, **untouched) for key in keys]
+    expected = [spread(key, 1, dataset="cifar10-600", epochs=2) for key in keys]
+    assert cells_after("128 | `train_sup.py`", page) == expected
+
+
+def test_the_figures_of_few_labels_and_of_the_readmes_command_are_those_of_the_stored_runs():
+    page = (ROOT / "docs/your-data.md").read_text("utf-8").split("few labels")[1].split("## ")[0]
+    runs = SSL | {"epochs": 3}, SUP, SSL | {"epochs": 0}
+    stored = [mean("linear", 1, dataset="cifar10-few", **flags) for flags in runs]
+    assert re.findall(r"(\d+\.\d)%", page) == stored
+    figure = mean("linear", dataset="cifar10.npz")
+    assert f"reaches {figure}%" in (ROOT / "docs/performance.md").read_text("utf-8")
 
 
 def test_the_table_of_minutes_is_that_of_the_stored_runs():
