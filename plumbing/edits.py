@@ -4,7 +4,7 @@ import ast
 import functools
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,15 @@ def record(script: Path, skip: Collection[str] = ()) -> Record:
     The files in skip are left out, and so are the files that only they import.
     """
     script = script.resolve()
-    folders = [script.parent, CLONE, *added_to_the_path()]
+    folders = tuple(dict.fromkeys([script.parent, CLONE, *added_to_the_path()]))
+    find = functools.cache(files_of)  # most names are imported many times
     files = {script: name_of(script, beside=None)}
     for file in (queue := [script]):
-        for imported in imports_of(file, folders):
-            if imported not in files and (name := name_of(imported, script.parent)) not in skip:
-                files[imported] = name
-                queue.append(imported)
+        for dots, module in read(file)[1]:
+            for found in find(module, file.parents[dots - 1 : dots] if dots else folders):
+                if found not in files and (name := name_of(found, script.parent)) not in skip:
+                    files[found] = name
+                    queue.append(found)
     return {"specl": VERSION} | {name: read(file)[0] for file, name in files.items()}
 
 
@@ -77,16 +79,15 @@ def added_to_the_path() -> list[Path]:
     return [f for f in folders if f.is_relative_to(CLONE) and not f.is_relative_to(python)]
 
 
-def imports_of(file: Path, folders: list[Path]) -> Iterator[Path]:
-    """The files in these folders that a file imports. Importing a.b runs both a and a.b."""
-    for dots, name in read(file)[1]:
-        places = folders if dots == 0 else file.parents[dots - 1 : dots]
-        parts = name.split(".")
-        for module in ("/".join(parts[: n + 1]) for n in range(len(parts))):
-            forms = [f"{module}/__init__.py", f"{module}.py"]
-            candidates = [place / form for place in places for form in forms]
-            if found := next(filter(os.path.isfile, candidates), None):
-                yield found
+def files_of(module: str, folders: Sequence[Path]) -> list[Path]:
+    """The files in these folders that an import runs. Importing a.b runs both a and a.b."""
+    found, places = [], [str(folder) for folder in folders]
+    for part in module.split("."):
+        candidates = [f"{place}/{part}{end}" for place in places for end in ("/__init__.py", ".py")]
+        if file := next(filter(os.path.isfile, candidates), None):
+            found.append(Path(file))
+        places = [f"{place}/{part}" for place in places if os.path.isdir(f"{place}/{part}")]
+    return found
 
 
 def read(file: Path) -> tuple[str, list[Import]]:
