@@ -124,10 +124,13 @@ def finished(runs: Path, commands: dict[str, list[str]]) -> dict[str, results.Re
 
 
 def stored_runs(file: Path) -> dict[str, results.Result]:
-    """The runs in a file, by name. They are a record, so no edit makes them stale."""
+    """The runs in a file, by name. They are a record, so of their code only the release counts."""
     try:
         runs = map(results.read, filter(bytes.strip, file.read_bytes().splitlines()))
-        return {run["run"]: run | {"stale": False} for run in runs}
+        return {
+            run["run"]: run | {"code": {"specl": run["code"]["specl"]}, "stale": False}
+            for run in runs
+        }
     except results.DAMAGE as error:
         raise Mistake(f"--runs: {file} is not as specl writes it ({error})") from error
 
