@@ -47,6 +47,7 @@ def panels(
     rows = math.ceil(count / 4)
     columns = math.ceil(count / rows)
     fig = figure(width * columns + 1, height * rows + 0.5)
+    fig.set_dpi(150)
     axes = list(fig.subplots(rows, columns, squeeze=False, sharey=sharey).flat)
     for ax in axes[count:]:
         ax.remove()

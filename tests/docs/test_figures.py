@@ -44,6 +44,7 @@ def test_the_demonstration_sets_the_formula_beside_runs_of_the_real_script(monke
     assert "raise --tau or --mu" in said.err and "--lr" not in said.err
     assert Image.open("runs/wrong-labels/wrong_labels.png").width > 1000
     Image.new("RGB", (4, 4)).save("runs/wrong-labels/wrong_labels.png")
+    monkeypatch.setattr(wrong_labels, "draw", lambda results: None)
     with pytest.raises(Mistake, match="a file of yours"):
         wrong_labels.main(["--limit", "1024", "--batch-size", "64", "--precision", "fp32"])
 
