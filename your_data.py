@@ -56,9 +56,8 @@ def inheritance(args: Namespace, given: Namespace) -> tuple[dict[str, Any], Scal
     if args.init:
         saved = weights.read(Path(args.init).expanduser())
         white = saved["white"] if saved["chose_white"] else 0
-        return defaults_from(saved, args, given), Scaling(
-            saved["ranges"], white, may_add_ranges=True
-        )
+        scaling = Scaling(saved["ranges"], white, may_add_ranges=True)
+        return defaults_from(saved, args, given), scaling
     return {}, Scaling()
 
 
