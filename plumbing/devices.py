@@ -22,7 +22,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # How long processes wait for one another. It is long, since one of them may be decoding or
 # evaluating alone. If a process dies, torchrun ends the job without this wait.
 PATIENCE = timedelta(hours=6)
-MEND_GPU = "To use it, mend its driver, or install a torch that suits both (https://pytorch.org)"
+MEND_GPU = "To use the GPU, install a driver and a torch that suit it (https://pytorch.org)"
 
 
 def rank() -> int:
