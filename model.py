@@ -374,7 +374,7 @@ def resize_floats(x: Any, side: int) -> Tensor:
 
 
 def scale_rows(rows: Any, ranges: Tensor) -> Tensor:
-    """Scale each column as training did. plumbing/arrays.py explains ranges."""
+    """Scale each column as training did. plumbing/columns.py explains ranges."""
     low, high, *bounds = ranges
     expected = f"need a tensor or array of N x {len(low)} finite numbers, as in the run's table"
     try:

@@ -59,7 +59,7 @@ class Dataset:
     test: Split  # may be empty
     classes: list[str]  # empty without labels
     skipped: list[str] = field(default_factory=list)  # files that could not be decoded
-    ranges: Tensor | None = None  # of a table: how its columns are scaled; see arrays.py
+    ranges: Tensor | None = None  # of a table: how its columns are scaled; see columns.py
     white: int = 0  # of image files with more than 8 bits: the value that became white
     unlabelled: Split | None = None  # training samples without a label, beside those with one
     held_out: HeldOut | None = None  # None if the test split came with the data

@@ -22,7 +22,7 @@ from helpers import (
     train,
 )
 
-from plumbing import arrays
+from plumbing import arrays, columns
 
 X, Y = textures(64)
 
@@ -236,7 +236,7 @@ def test_skewed_sparse_and_rare_columns_keep_their_whole_range(capsys):
     rng = np.random.default_rng(0)
     skewed = rng.lognormal(size=(2000, 20))
     x = np.hstack([skewed, skewed * (rng.random((2000, 20)) < 0.02), skewed > 15, skewed.round()])
-    assert (arrays.measure("t", x) == [x.min(0), x.max(0)]).all() and not capsys.readouterr().err
+    assert (columns.measure("t", x) == [x.min(0), x.max(0)]).all() and not capsys.readouterr().err
 
 
 def test_a_continued_run_keeps_the_ranges_with_which_it_began(monkeypatch):
@@ -246,7 +246,7 @@ def test_a_continued_run_keeps_the_ranges_with_which_it_began(monkeypatch):
 
     flags = ["--dataset", table(change=spoil), *SMALL]
     with monkeypatch.context() as patch, interrupted_after(1):
-        patch.setattr(arrays, "measure", lambda source, x: np.array([x.min(0), x.max(0)]))
+        patch.setattr(columns, "measure", lambda source, x: np.array([x.min(0), x.max(0)]))
         assert run("train_sup", *flags, "--out", "out").returncode == 130
     train("train_sup", *flags)
     train("train_sup", *flags, out="new")
@@ -257,14 +257,14 @@ def test_a_continued_run_keeps_the_ranges_with_which_it_began(monkeypatch):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_column_that_varies_only_by_rounding_is_constant(dtype):
     sums = np.random.default_rng(0).dirichlet(np.ones(5), size=200).astype(dtype).sum(axis=1)
-    low, high = arrays.measure("t", sums[:, None])
+    low, high = columns.measure("t", sums[:, None])
     assert np.ptp(sums) > 0 and low == high
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e30, 0), (1e-30, 0), (1, 1.7e12)])
 def test_a_column_of_any_real_spread_keeps_its_range(scale, offset):
     x = scale * np.random.default_rng(0).random((200, 1)) + offset
-    assert arrays.measure("t", x).flatten().tolist() == [x.min(), x.max()]
+    assert columns.measure("t", x).flatten().tolist() == [x.min(), x.max()]
 
 
 def test_tags_are_told_that_a_sample_takes_one_label():

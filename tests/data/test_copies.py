@@ -13,7 +13,7 @@ from test_folders import load
 import probe
 import your_data
 from classifiers import accuracy
-from plumbing import arrays, copies, scoring, splits
+from plumbing import arrays, columns, copies, scoring, splits
 from plumbing.dataset import Listing, Split
 
 PHOTOS = np.load(ROOT / "assets/demo.npz")["x_train"]
@@ -111,7 +111,7 @@ def test_a_table_of_few_patterns_gets_no_accuracy():
 def test_an_old_numbering_is_found_beside_the_one_that_was_made_after_oversampling():
     rows = np.r_[:400, np.arange(360, 400).repeat(8)]
     x = np.c_[np.arange(400), np.random.default_rng(0).normal(size=(400, 3))][rows]
-    assert arrays.row_numbers(np.c_[x, np.arange(len(x))]) == [0, 4]
+    assert columns.row_numbers(np.c_[x, np.arange(len(x))]) == [0, 4]
 
 
 def test_a_class_that_is_one_sample_many_times_gets_no_accuracy():

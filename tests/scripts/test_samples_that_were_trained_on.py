@@ -9,7 +9,7 @@ import torch
 from helpers import QUICK, refusal, run, save_folder, save_images, textures, train
 
 import probe
-from plumbing import arrays, scoring
+from plumbing import arrays, columns, scoring
 from plumbing.dataset import Dataset, Split
 
 X, Y = textures(64)
@@ -117,12 +117,12 @@ RNG = np.random.default_rng(0)
     ],
 )
 def test_row_numbers_are_told_from_measurements(column, counts):
-    assert arrays.row_numbers(np.c_[RNG.normal(size=400), column]) == [1] * counts
+    assert columns.row_numbers(np.c_[RNG.normal(size=400), column]) == [1] * counts
 
 
 def test_row_numbers_are_found_though_a_row_is_repeated():
     x = np.c_[np.arange(600), RNG.normal(size=(600, 4))]
-    assert arrays.row_numbers(x[np.r_[:600, 0]]) == [0]
+    assert columns.row_numbers(x[np.r_[:600, 0]]) == [0]
 
 
 def test_row_numbers_give_no_label_away_and_a_network_that_reads_them_gets_no_figure(monkeypatch):
