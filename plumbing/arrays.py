@@ -181,7 +181,8 @@ def build(
         first, second = (resized(x, listing, size) for x, listing in parts)
         return assemble(first, second, classes, held_out=held_out)
 
-    ranges, leak = ranges_of(source, x_train, train.ids, counters, scaling or Scaling()), ""
+    ranges = ranges_of(source, x_train, train.ids, counters, scaling or Scaling())
+    leak = ""
     if in_use := [j for j in counters if ranges[1, j] > ranges[0, j]]:
         leak = (
             f"the network reads column {some(in_use)}, whose row numbers can give labels away."

@@ -300,11 +300,11 @@ def report_agreement(
     y = torch.from_numpy(np.unique(names, return_inverse=True)[1])
     new = replace(new, y=y)[names != ""]
 
-    is_in_new = scoring.among(known.test, scoring.record(new, None))
+    is_in_new = scoring.among(known.test, scoring.record(new))
     if known.testable and 2 * is_in_new.sum() > len(known.test):
         # --predict was given the run's own data, so score only its test split.
         rows, problem = scoring.scored(known.test, known, seen)
-        rows = np.flatnonzero(scoring.among(new, scoring.record(known.test[rows], None)))
+        rows = np.flatnonzero(scoring.among(new, scoring.record(known.test[rows])))
     else:
         rows, problem = scoring.scored(new, known, seen)
     if problem:

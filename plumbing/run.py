@@ -161,9 +161,8 @@ class Run:
         say(self.headline())
         if self.epoch:
             say(f"continuing {self.out} after epoch {self.epoch}")
-        if self.epoch < args.epochs and self.dataset.testable and len(flags.data_names(args)) == 1:
-            problem = scoring.scored(self.dataset.test, self.dataset, self.seen).problem
-            self.warn_once("accuracy", problem and f"there will be no accuracy: {problem}")
+        if is_main() and self.epoch < args.epochs:
+            self.warn_if_no_accuracy()
 
         if args.epochs == 0:
             # Give BatchNorm the data's statistics, so that the untrained network gets a fair test.
@@ -177,6 +176,14 @@ class Run:
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         self.began = self.looked = time.perf_counter()  # this epoch's start; our last look at it
         self.step_looked = 0
+
+    def warn_if_no_accuracy(self) -> None:
+        """Say so before the training's time is spent. Adaptation scores each pair later."""
+        is_adaptation = len(flags.data_names(self.args)) > 1
+        if is_adaptation or not self.dataset.testable:
+            return
+        if problem := scoring.scored(self.dataset.test, self.dataset, self.seen).problem:
+            warn(f"there will be no accuracy: {problem}")
 
     def take_folder(self) -> None:
         resuming.check_unused(self.out, self.args.overwrite)

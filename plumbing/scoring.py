@@ -29,7 +29,7 @@ class Scored(NamedTuple):
     problem: str = ""  # if none counts: the cause, and the remedy
 
 
-def record(split: Split, earlier: Tensor | None) -> Tensor:
+def record(split: Split, earlier: Tensor | None = None) -> Tensor:
     """The earlier hashes, plus these samples'. Images are hashed before and after resizing."""
     known = [hashes(split.x.numpy()), split.originals, earlier]
     return torch.cat([torch.as_tensor(part) for part in known if part is not None]).unique()
@@ -87,7 +87,7 @@ def takes_most_of_a_class(is_taken: np.ndarray, y: np.ndarray, least: int) -> bo
 def why_copies(copied: Split, test: Split, dataset: Dataset) -> str:
     count = f"{len(copied):,} of the {len(test):,} test samples"
     is_users_split = test is dataset.test and dataset.held_out is None
-    if is_users_split and among(copied, record(dataset.train, None)).mean() > 0.5:
+    if is_users_split and among(copied, record(dataset.train)).mean() > 0.5:
         origin = "a training sample"
         remedy = "Remove the test split, and we make one that keeps equal samples together"
     else:
