@@ -126,7 +126,7 @@ def recipe(*names: str, choice: str | None) -> dict[str, Any]:
     defaults = RECIPES[kind] | ({} if choice == "paper" else RECIPES[choice])
     if any(name not in NAMES for name in names):  # the user's own images
         defaults["flip"] = None
-        if len(names) == 1:  # adaptation recolours untested, since that connects its domains
+        if len(names) == 1:  # in adaptation, recolouring connects the domains, so it is not tested
             defaults["recolour"] = None
         if choice != "paper":
             defaults["epochs"] = None

@@ -124,7 +124,7 @@ def finished(runs: Path, commands: dict[str, list[str]]) -> dict[str, results.Re
 
 
 def stored_runs(file: Path) -> dict[str, results.Result]:
-    """The runs in a file, by name. They are a record, so of their code only the release counts."""
+    """The runs in a file, by name. We keep only the release of their code, so none is stale."""
     try:
         runs = map(results.read, filter(bytes.strip, file.read_bytes().splitlines()))
         return {

@@ -31,7 +31,7 @@ from plumbing.splits import hold_out, number_classes
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 EXPORTED = ("files_", "rows_")  # the further arrays in a file from probe.py --export
 MISSING = ("nan", "NaN", "<NA>")  # what numpy and pandas make of a gap in text labels
-NO_VOLUMES = "we read no volumes or videos, and only images with one channel or three"
+NO_VOLUMES = "images must have one channel or three, and we read no volumes or videos"
 SAVE = "np.savez('data.npz', x_train=x, y_train=y)"
 
 

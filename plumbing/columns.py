@@ -31,6 +31,7 @@ def ranges_of(
     was_constant[counters] = False
     if not (scaling.may_add_ranges and was_constant.any()):
         return ranges
+    # Measure only those columns. Pad both ranges to four rows, so that they can be combined.
     unclipped = np.full((2, x.shape[1]), [[-np.inf], [np.inf]])
     measured = measure(source, x[rows] * was_constant)
     then, now = (np.vstack([part, unclipped])[:4] for part in (ranges, measured))

@@ -182,6 +182,7 @@ def union(parts: list[Dataset]) -> Dataset:
         white=max(part.white for part in parts),
         unlabelled=join(unlabelled) if unlabelled else None,
         leak=next((part.leak for part in parts if part.leak), ""),
+        # If any part's split differs from that of 0.5.0, so does the union's.
         held_out=max(held_out, key=lambda held: held.differs_from_0_5, default=None),
         as_loaded=parts[0].as_loaded,
     )

@@ -41,7 +41,7 @@ def cores() -> int:
 def choose(name: str) -> torch.device:
     """The device behind --device. On CUDA, each process of a machine takes its own GPU.
 
-    If we cannot use the machine's GPU, auto goes on with the CPU, if there is only one process.
+    If we cannot use the machine's GPU, auto takes the CPU. A job of several processes stops.
     """
     launched = all(map(os.environ.get, ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]))
     if (rank(), processes()) != (0, 1) and not launched:

@@ -71,7 +71,7 @@ def download(name: str, root: Path) -> dict[str, np.ndarray]:
     beside = f", with {some([Path(file).name for file in others])} beside it" if others else ""
     remedy = f"put it at {root.resolve() / first}{beside}, or change --data-dir"
     if published:
-        remedy += "; unpacked files, without .gz, do too"
+        remedy += ". The unpacked files, without .gz, work too"
     print(f"downloading {name}; if you have it already, {remedy}", flush=True)
     try:
         # Use the archives that the user has brought. torchvision checks them, and unpacks them.

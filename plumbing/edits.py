@@ -39,7 +39,7 @@ def edited(then: Record, now: Record) -> list[str]:
 
     All files differ between two releases, so another release's run counts as unedited.
     """
-    if then["specl"] != now["specl"] or len(then) == 1:  # a record of 0.1.0 lists no files
+    if then["specl"] != now["specl"] or len(then) == 1:  # some records name only their release
         return []
     renamed = then | {script_of(now): then[script_of(then)]}
     return [name for name in now if now[name] != renamed.get(name)]

@@ -221,8 +221,8 @@ def resolve(script: str, parser: Parser, given: Namespace, recipe: Recipe) -> Na
     args = Namespace(**defaults | {k: v for k, v in vars(given).items() if v is not None})
     args.script, args.batch_size_given = script, given.batch_size is not None
 
-    # The flags that differ from their defaults name the run. With --init, a flag of the recipe does
-    # so whenever it is given, since it may replace an inherited value.
+    # The flags that differ from their defaults name the run. With --init, even a flag that
+    # repeats its recipe's value names the run, since it may replace an inherited value.
     overruling = [key for key, value in vars(given).items() if value != parser.get_default(key)]
     args._chosen = [
         key

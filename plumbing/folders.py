@@ -145,7 +145,7 @@ def layout(root: Path, look: Look) -> Layout:
     if usable or len(classes) < 2:
         return *number_classes(str(root), train, usable.get(test_folder)), None
     train, test, names, held_out = hold_out(root, inner, train, look)
-    if held_out and lacks_labels:  # beside such a test/, that release trained on all of train/
+    if held_out and lacks_labels:  # beside a test/ without labels, 0.5.0 held nothing out
         held_out = held_out._replace(differs_from_0_5=True)
     return train, test, names, held_out
 

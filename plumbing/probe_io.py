@@ -150,7 +150,7 @@ def report_changes(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace
     """Say so if the run's own data is no longer as it was."""
     if args.limit == checkpoint["args"]["limit"] and checksum(dataset) != checkpoint["checksum"]:
         cause = checkpoints.why_data_differs(checkpoint)
-        say(f"what follows are not the run's own figures: {cause}, or its script changed the data")
+        say(f"these are not the run's own figures: {cause}, or its script changed the data")
 
 
 # ---- The samples of --predict
@@ -294,7 +294,8 @@ def report_agreement(
     """Say how often the prediction is the given label, on the samples that may be scored."""
     if not set(given) & set(known.classes):
         found = some(sorted(set(given) - {""}))
-        return say(one_line(f"no accuracy: the labels {found} are not {some(known.classes)}"))
+        say(one_line(f"no accuracy: the labels are {found}, but the classes {some(known.classes)}"))
+        return
     names = np.array(given)
     agree = (np.array(labels) == names)[names != ""]
     y = torch.from_numpy(np.unique(names, return_inverse=True)[1])
