@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from plumbing.columns import ranges_of, row_hashes, row_numbers, scaled
-from plumbing.copies import THUMBNAIL, Looks, looks_of
+from plumbing.copies import THUMBNAIL, Looks, colours_of, keys_of
 from plumbing.dataset import (
     MAX_BYTES,
     Dataset,
@@ -196,7 +196,8 @@ def build(
 def look_at(x: np.ndarray, listing: Listing, counters: list[int]) -> Looks:
     """The looks of these samples. Rows that differ only in their row numbers are equal."""
     if x.ndim > 2:
-        return looks_of(resized(x, listing, THUMBNAIL).x.numpy())
+        thumbnails = resized(x, listing, THUMBNAIL)
+        return Looks(keys_of(thumbnails), colours_of(thumbnails.x.numpy()))
     return Looks(row_hashes(x, without=counters)[listing.ids])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from plumbing.dataset import Listing, Split
 
 FEW = 0.01  # published data sets have copies too, but no more than this share
-THUMBNAIL = 16  # pixels. We compare images at one size, so that --image-size changes no split.
+THUMBNAIL = 16  # pixels. We compare colours at one size, so that --image-size changes no split.
 
 # ---- Equal samples
 
@@ -21,6 +21,11 @@ def hash_of(content: bytes) -> int:
 def hashes(x: np.ndarray) -> np.ndarray:
     """A hash of each sample's values. Adding 0 turns -0.0 into 0.0."""
     return np.array([hash_of((sample + 0).tobytes()) for sample in x], dtype=np.int64)
+
+
+def keys_of(split: Split) -> np.ndarray:
+    """A hash of each sample's content. An image's is from before it was resized."""
+    return hashes(split.x.numpy()) if split.originals is None else split.originals
 
 
 def distinct(keys: np.ndarray) -> np.ndarray:
@@ -39,26 +44,26 @@ def are_few(keys: np.ndarray) -> bool:
 class Looks(NamedTuple):
     """What we compare of some samples."""
 
-    keys: np.ndarray  # equal samples have equal keys
+    keys: np.ndarray  # a hash of each sample's content
     colours: np.ndarray | None = None  # of images
 
 
-def looks_of(images: np.ndarray) -> Looks:
-    """The colours are 32 of each channel's values in sorted order, which a mirror leaves alone."""
+def colours_of(images: np.ndarray) -> np.ndarray:
+    """32 of each channel's values in sorted order, which a mirror leaves alone."""
     colours = np.empty((len(images), 3, 32), dtype=np.float32)
     places = ((np.arange(32) + 0.5) / 32 * images.shape[-1] ** 2).astype(int)
     for start in range(0, len(images), 1024):
         block = images[start : start + 1024]
         ordered = np.sort(block.reshape(len(block), 3, -1), kind="stable")
         colours[start : start + 1024] = ordered[..., places]
-    return Looks(hashes(images), colours.reshape(len(images), -1))
+    return colours.reshape(len(images), -1)
 
 
 def side_by_side(listing: Listing, colours: np.ndarray) -> list[np.ndarray]:
     """The classes in which edited copies lie side by side: each one's rows, in their names' order.
 
-    In such a class, an image is more like its successor than like a distant image. By chance, that
-    is so half of the time. One class alone must reach 70%, since among many classes some reach 60%.
+    An image is far closer to its copy than to a distant image. That must hold for 40% of all
+    successors, or for 50% of those in one class. Without copies, it holds for about 20%.
     """
     assert listing.y is not None
     names = [as_people_sort(str(name)) for name in listing.ids]
@@ -66,10 +71,10 @@ def side_by_side(listing: Listing, colours: np.ndarray) -> list[np.ndarray]:
     order = order[np.argsort(listing.y[order], kind="stable")]
     classes = np.split(order, np.flatnonzero(np.diff(listing.y[order])) + 1)
     classes = [rows for rows in classes if len(rows) >= 4]
-    wins = [successor_wins(colours[rows]) for rows in classes]
-    if wins and is_above(0.6, np.concatenate(wins)):
+    close = [successor_is_close(colours[rows]) for rows in classes]
+    if close and is_above(0.4, np.concatenate(close)):
         return classes
-    return [rows for rows, of_class in zip(classes, wins, strict=True) if is_above(0.7, of_class)]
+    return [rows for rows, of_class in zip(classes, close, strict=True) if is_above(0.5, of_class)]
 
 
 def as_people_sort(name: str) -> list[str | int]:
@@ -83,17 +88,16 @@ def distances(colours: np.ndarray, offset: int) -> np.ndarray:
     return np.abs(colours - np.roll(colours, -offset, axis=0)).sum(axis=1)
 
 
-def successor_wins(colours: np.ndarray) -> np.ndarray:
-    """For each image: how often its successor is closer to it than a distant image, of eight."""
+def successor_is_close(colours: np.ndarray) -> np.ndarray:
+    """For each image: how often its successor is under half as far as a distant image, of eight."""
     offsets = np.linspace(2, len(colours) - 1, 10)[1:-1].astype(int)
     to_successor = distances(colours, 1)
-    signs = [np.sign(distances(colours, offset) - to_successor) for offset in offsets]
-    return (1 + np.mean(signs, axis=0)) / 2  # a tie counts half
+    return np.mean([to_successor < distances(colours, offset) / 2 for offset in offsets], axis=0)
 
 
-def is_above(share: float, wins: np.ndarray) -> bool:
-    """Whether the mean is above this share, and three standard errors above chance."""
-    return wins.mean() > max(share, 0.5 + 3 * 0.5 / len(wins) ** 0.5)
+def is_above(share: float, close: np.ndarray) -> bool:
+    """Whether the mean is above this share, and three standard errors above the usual 20%."""
+    return close.mean() > max(share, 0.2 + 3 * 0.5 / len(close) ** 0.5)
 
 
 def folds_without_leaks(images: Split) -> tuple[Split, np.ndarray]:
@@ -101,8 +105,7 @@ def folds_without_leaks(images: Split) -> tuple[Split, np.ndarray]:
 
     Edited copies share a fold, from 0 to 4. An image that may go into any fold gets -1.
     """
-    keys, colours = looks_of(images.x.numpy())
-    assert colours is not None
+    keys, colours = hashes(images.x.numpy()), colours_of(images.x.numpy())
     if not are_few(keys):
         images, colours = images[distinct(keys)], colours[distinct(keys)]
     folds = np.full(len(images), -1)

@@ -15,7 +15,7 @@ import torch
 from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from torch.utils.data import DataLoader
 
-from plumbing.copies import THUMBNAIL, Looks, hash_of, looks_of
+from plumbing.copies import THUMBNAIL, Looks, colours_of, hash_of
 from plumbing.dataset import Dataset, Listing, assemble, check_size, sample
 from plumbing.devices import cores, processes
 from plumbing.display import live
@@ -199,16 +199,16 @@ def cached(
 
 
 def look_at(root: Path, names: list[str], *, size: int, limit: int | None, data_dir: Path) -> Looks:
-    """The looks of these files, from thumbnails. A file that cannot be read equals no other."""
+    """The looks of these files. A file that cannot be read equals no other."""
     check_size(str(root), min(len(names), limit or len(names)), (3, size, size))  # before the wait
     paths = [os.path.join(root, name) for name in names]
     cache = data_dir / "cache" / f"{digest(f'{root.resolve()} thumbnails')}.npz"
     arrays = cached(paths, THUMBNAIL, 0, cache, doing="looking for copies among")
     thumbnails = np.zeros((len(names), 3, THUMBNAIL, THUMBNAIL), dtype=np.uint8)
-    thumbnails[np.delete(np.arange(len(names)), arrays["bad"])] = arrays["x"]
-    looks = looks_of(thumbnails)
-    looks.keys[arrays["bad"]] = arrays["bad"]
-    return looks
+    keys = np.arange(len(names), dtype=np.int64)
+    good = np.delete(keys, arrays["bad"])
+    thumbnails[good], keys[good] = arrays["x"], arrays["originals"]
+    return Looks(keys, colours_of(thumbnails))
 
 
 def read(
