@@ -57,7 +57,7 @@ def reopen(checkpoint: dict[str, Any], args: Namespace, as_domains: bool) -> Reo
         dataset, is_own = load(checkpoint, args)
         domains, trained_on = {}, dataset
     probe_io.check_white(dataset, args)
-    return Reopened(dataset, domains, probe_io.seen_by(checkpoint, trained_on, args), is_own)
+    return Reopened(dataset, domains, checkpoints.seen_by(checkpoint, trained_on), is_own)
 
 
 def load(checkpoint: dict[str, Any], args: Namespace) -> tuple[Dataset, bool]:

@@ -13,7 +13,7 @@ from plumbing import VERSION
 from plumbing.dataset import Dataset, checksum
 from plumbing.errors import Mistake
 from plumbing.files import atomic
-from plumbing.scoring import Seen
+from plumbing.scoring import Seen, trained_on_test
 
 FORMAT = 1
 KEYS = {"args", "model", "shape", "classes", "ranges", "checksum", "log"}
@@ -22,10 +22,9 @@ KEYS |= {"optimizer", "schedule", "scaler"}
 LATER_FLAGS: dict[str, Any] = dict(recipe="paper", optimizer="sgd", init=None, overwrite=False)
 LATER_FLAGS |= dict(view_scale=1.0, blur=True, recolour=True, alpha=0.9, rho=0.1, sigma=0.1)
 # The keys that it can lack. Run explains most. inherited holds the defaults that --init brought.
-# knows_copies is False for a release before 0.6.0, whose test splits took no notice of copies.
 # chose_white is False for a release before 0.4.0, whose white was 65535 for all data.
 LATER_KEYS: dict[str, Any] = dict(seen=None, unrecorded=None, same_code_since=0, chose_white=True)
-LATER_KEYS |= dict(inherited={}, pretrained=False, init_digest=None, knows_copies=False)
+LATER_KEYS |= dict(inherited={}, pretrained=False, init_digest=None, old_split=None)
 LATER_IN_RESULT: dict[str, Any] = dict(data_checksum=None, init_digest=None)
 
 
@@ -81,6 +80,8 @@ def upgraded(run: dict[str, Any]) -> dict[str, Any]:
         if run["log"] and (args["script"] in ("train_sup", "train_noisy") or args["loss"] == "ce"):
             later["unrecorded"] = run["checksum"]  # of the data whose labels it was trained on
             later["seen"] = torch.empty(0, dtype=torch.long)
+    if is_checkpoint and run.get("seen") is not None:  # a run since 0.7.0 has its own old_split
+        later["old_split"] = run["checksum"]
     return later | run | {"args": args}
 
 
@@ -104,16 +105,19 @@ def unpack(path: Path, remedy: str) -> Any:
 def seen_by(checkpoint: dict[str, Any], dataset: Dataset) -> Seen:
     """The samples whose labels these weights were trained on.
 
-    Releases before 0.4.0 kept no record of them. So for such a run, we can rule out that it
-    trained on a test label only if the data is exactly the same as then.
+    If an earlier release trained them, the checkpoint has the checksum of its data, as old_split.
+    That release may have made another split, in which edited copies lay on both sides.
+    Before 0.4.0 there was no record of the samples, and the checksum is called unrecorded.
     """
-    if checkpoint["unrecorded"] is None or checkpoint["unrecorded"] == checksum(dataset):
-        return Seen(checkpoint["seen"])
-    doubt = (
-        "a specl before 0.4.0 trained this network on labels, without a record of the samples, and"
-        " its data, split or --limit was not today's. Train it again"
-    )
-    return Seen(checkpoint["seen"], doubt)
+    hashes, same_data = checkpoint["seen"], (None, checksum(dataset))
+    if checkpoint["unrecorded"] not in same_data:
+        cause = "a specl before 0.4.0 trained this network on labels, without a record of the"
+        cause += " samples, and its data, split or --limit was not today's"
+    elif checkpoint["old_split"] not in same_data and trained_on_test(dataset, hashes):
+        cause = "a specl before 0.7.0 trained this network on labels of today's test split"
+    else:
+        return Seen(hashes)
+    return Seen(hashes, doubt=f"{cause}. Train it again")
 
 
 def why_data_differs(checkpoint: dict[str, Any]) -> str:

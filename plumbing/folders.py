@@ -118,8 +118,7 @@ def layout(root: Path, look: Look) -> Layout:
             usable[folder] = listing
     # Prefer a folder with labels, so a labelled val/ wins over an unlabelled test/.
     test_folder = min(usable, key=lambda folder: usable[folder].y is None, default=inner)
-    lacks_labels = bool(test_folders and not usable and len(classes) > 1)
-    if lacks_labels:
+    if test_folders and not usable and len(classes) > 1:
         warn(
             f"{root / test_folders[0]} has no class folders, so we hold out a part of"
             f" {root / train_folder}. To label its images, give it to probe.py as --predict. For"
@@ -144,10 +143,7 @@ def layout(root: Path, look: Look) -> Layout:
     train = Listing(np.array([*train.ids, *unlabelled]), y)
     if usable or len(classes) < 2:
         return *number_classes(str(root), train, usable.get(test_folder)), None
-    train, test, names, held_out = hold_out(root, inner, train, look)
-    if held_out and lacks_labels:  # beside a test/ without labels, 0.5.0 held nothing out
-        held_out = held_out._replace(differs_from_0_5=True)
-    return train, test, names, held_out
+    return hold_out(root, inner, train, look)
 
 
 def hold_out(root: Path, inner: str, files: Listing, look: Look) -> Layout:

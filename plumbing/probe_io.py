@@ -133,19 +133,6 @@ def check_source(
         )
 
 
-def seen_by(checkpoint: dict[str, Any], dataset: Dataset, args: Namespace) -> Seen:
-    """The run's record of its samples. An older release may have split its data in another way."""
-    seen = checkpoints.seen_by(checkpoint, dataset)
-    own = {Path(name).name for name in flags.data_names(flags_of(checkpoint))}
-    is_split_anew = dataset.held_out and dataset.held_out.differs_from_0_5
-    is_old_run = not checkpoint["knows_copies"] and Path(args.dataset).name in own
-    if is_split_anew and is_old_run and checksum(dataset) != checkpoint["checksum"]:
-        version = checkpoint["code"]["specl"]
-        doubt = f"specl {version} split this data in another way, and trained on test samples"
-        return seen._replace(doubt=f"{doubt}. Train it again")
-    return seen
-
-
 def report_changes(dataset: Dataset, checkpoint: dict[str, Any], args: Namespace) -> None:
     """Say so if the run's own data is no longer as it was."""
     if args.limit == checkpoint["args"]["limit"] and checksum(dataset) != checkpoint["checksum"]:

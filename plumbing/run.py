@@ -70,6 +70,7 @@ class Run:
         self.result: dict[str, Any] = {}
         self.seen = Seen()  # the samples whose labels the network was trained on
         self.unrecorded: int | None = None  # see checkpoints.seen_by
+        self.old_split: int | None = None  # likewise
         self.pretrained = False  # whether the backbone is from another program
         self.init_digest: str | None = None  # of the weights of --init
 
@@ -120,7 +121,8 @@ class Run:
 
     def take_over(self, saved: dict[str, Any]) -> None:
         """Keep what a checkpoint knows about the past of its weights."""
-        self.seen, self.unrecorded = checkpoints.seen_by(saved, self.dataset), saved["unrecorded"]
+        self.seen = checkpoints.seen_by(saved, self.dataset)
+        self.unrecorded, self.old_split = saved["unrecorded"], saved["old_split"]
         self.pretrained = saved["pretrained"]
         if self.pretrained:  # its statistics are from far more data, and its weights rely on them
             batchnorm.freeze(self.model.backbone)
@@ -310,7 +312,7 @@ class Run:
             for key in "log", "checksum", "code", "same_code_since", "unrecorded", "pretrained":
                 content[key] = getattr(self, key)
             content["seen"], content["inherited"] = self.seen.hashes, self.args._inherited
-            content["knows_copies"] = True
+            content["old_split"] = self.old_split
             content["fingerprint"] = self.model.fingerprint(self.dataset.shape)
             content["args"], content["init_digest"] = self.flags, self.init_digest
             checkpoints.write(self.out / "checkpoint.pt", content)

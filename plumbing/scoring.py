@@ -41,6 +41,12 @@ def among(split: Split, known: Tensor) -> np.ndarray:
     return is_known if split.originals is None else is_known | np.isin(split.originals, known)
 
 
+def trained_on_test(dataset: Dataset, known: Tensor) -> bool:
+    """Whether we made the split, and this record holds a test sample that training lacks."""
+    is_new = ~among(dataset.test, record(dataset.train))
+    return bool(dataset.held_out and among(dataset.test, known)[is_new].any())
+
+
 def scored(test: Split, dataset: Dataset, seen: Seen) -> Scored:
     """The test samples that are in neither dataset.train nor the network's record.
 

@@ -214,7 +214,7 @@ def test_a_target_that_is_a_copy_of_the_source_gets_no_accuracy():
 
 
 @pytest.mark.parametrize("name", ["oversampled_ssl", "oversampled_sup"])
-def test_a_run_of_0_5_0_whose_split_has_changed_gives_features_and_no_figure(name):
+def test_a_run_of_0_5_0_whose_split_has_changed_gets_a_figure_only_if_it_saw_no_labels(name):
     shutil.copytree(ROOT / "tests/stored_runs/0.5.0" / name, "out")
     x, y = survey(200)
     np.savez("survey.npz", x_train=x, y_train=y)
@@ -223,14 +223,39 @@ def test_a_run_of_0_5_0_whose_split_has_changed_gives_features_and_no_figure(nam
     assert "split it in another way" in line
     for more in "--limit 50", "--predict survey.npz --out p.csv", "--export f.npz":
         said = run("probe", "--checkpoint", "out", "--dataset", "survey.npz", *more.split()).stdout
-        assert "no accuracy" in said and "%" not in said
+        assert ("no accuracy" in said) == ("%" not in said) == (name == "oversampled_sup")
     exported = np.load("f.npz")
     stored = np.load("out/features.npy")[exported["rows_test"]]
     np.testing.assert_allclose(exported["x_test"], stored, atol=1e-5)
 
 
-def test_an_old_run_beside_a_val_without_labels_keeps_its_accuracy():
+def as_before_0_7_0(out):
+    saved = torch.load(f"{out}/checkpoint.pt")
+    del saved["old_split"]
+    torch.save(saved, f"{out}/checkpoint.pt")
+
+
+@pytest.mark.parametrize("was_split_by_order", [False, True])
+def test_an_old_run_is_not_scored_on_edited_copies_of_its_samples(was_split_by_order, monkeypatch):
+    """With --limit, most test samples are new to the run, but their copies are not."""
+    np.savez("a.npz", x_train=edited(PHOTOS[:60], 5), y_train=np.arange(300) // 5 % 2)
+    flags = ["--dataset", "a.npz", *IMAGES, "--limit", 64]
+    monkeypatch.setattr(copies, "is_above", lambda *_: was_split_by_order)
+    train("train_sup", *flags)
+    as_before_0_7_0("out")
+
+    monkeypatch.setattr(copies, "is_above", lambda *_: not was_split_by_order)
+    for more in "", "--limit 100", "--predict a.npz --out p.csv":
+        said = run("probe", "--checkpoint", "out", *more.split()).stdout
+        assert "Train it again" in said and "%" not in said
+    assert "linear" not in train("train_ssl", *flags, "--init", "out", out="child")
+    assert "linear" not in train("train_ssl", *flags, "--init", "child", out="last")
+    assert "linear" not in probe.main(["--checkpoint", "last"])
+
+
+def test_an_old_run_whose_split_is_the_same_keeps_its_accuracy():
     save({f"photos/{['train/a', 'train/b', 'val'][i % 3]}/{i}.png": PHOTOS[i] for i in range(60)})
-    result = train("train_ssl", "--dataset", "photos", *IMAGES)
-    torch.save(torch.load("out/checkpoint.pt") | {"knows_copies": False}, "out/checkpoint.pt")
-    assert probe.main(["--checkpoint", "out"])["linear"] == result["linear"]
+    result = train("train_sup", "--dataset", "photos", *IMAGES)
+    as_before_0_7_0("out")
+    for more in [], ["--limit", "20"]:
+        assert probe.main(["--checkpoint", "out", *more])["linear"] == result["linear"]
