@@ -48,7 +48,7 @@ class Split:
 class HeldOut(NamedTuple):
     """About a test split that we made."""
 
-    differs_from_0_5: bool = False  # whether specl 0.5.0 and earlier may have split it otherwise
+    in_order: tuple[int, ...] = ()  # the classes with edited copies, whose last images it has
     subfolders: int = 0  # how many whole subfolders it has
     untested: tuple[int, ...] = ()  # the classes whose ten or more samples are all copies of one
 
@@ -172,7 +172,6 @@ def join(splits: list[Split]) -> Split:
 def union(parts: list[Dataset]) -> Dataset:
     """Data sets with the same classes, one after another."""
     unlabelled = [part.unlabelled for part in parts if part.unlabelled]
-    held_out = [part.held_out for part in parts if part.held_out]
     return Dataset(
         train=join([part.train for part in parts]),
         test=join([part.test for part in parts]),
@@ -182,8 +181,7 @@ def union(parts: list[Dataset]) -> Dataset:
         white=max(part.white for part in parts),
         unlabelled=join(unlabelled) if unlabelled else None,
         leak=next((part.leak for part in parts if part.leak), ""),
-        # If any part's split differs from that of 0.5.0, so does the union's.
-        held_out=max(held_out, key=lambda held: held.differs_from_0_5, default=None),
+        held_out=next((part.held_out for part in parts if part.held_out), None),
         as_loaded=parts[0].as_loaded,
     )
 

@@ -61,6 +61,10 @@ def examined(dataset: Dataset, name: str, title: str) -> Dataset:
         doubt = f"the classes {some(dataset.classes)} look like splits; name those train and test"
         dataset = replace(dataset, leak=doubt)
     say(one_line(title + describe(dataset)))
+    if dataset.held_out and dataset.held_out.in_order:
+        names = some([dataset.classes[c] for c in dataset.held_out.in_order])
+        cause = "neighbouring images look like copies of each other"
+        say(one_line(f"{title}we test on the last images of the classes {names}, since {cause}"))
     if dataset.leak:
         warn(f"{name} gets no accuracy: {dataset.leak}")
     for doubt in *doubts_about_classes(dataset), *doubts_about_samples(dataset):

@@ -66,14 +66,14 @@ def hold_out(
     labelled = listing[is_labelled]
     assert labelled.y is not None
     plain = by_names(labelled, subject_of)
-    is_test = without_leaks(labelled, looks, subject_of, plain)
+    is_test, in_order = without_leaks(labelled, looks, subject_of, plain)
 
     held = np.zeros(len(listing), dtype=bool)
     held[is_labelled] = is_test
     subfolders = {(labelled.y[i], subject_of[i]) for i in np.flatnonzero(is_test) if subject_of[i]}
     sizes, missing = np.bincount(labelled.y), np.setdiff1d(labelled.y[plain], labelled.y[is_test])
     return held, HeldOut(
-        differs_from_0_5=bool((is_test != plain).any()),
+        in_order=in_order,
         subfolders=len(subfolders),
         untested=tuple(missing[sizes[missing] >= 10].tolist()),
     )
@@ -81,8 +81,11 @@ def hold_out(
 
 def without_leaks(
     listing: Listing, looks: Looks, subject_of: np.ndarray, plain: np.ndarray
-) -> np.ndarray:
-    """Marks test samples so that copies stay on one side. plain is what by_names has marked."""
+) -> tuple[np.ndarray, tuple[int, ...]]:
+    """Marks test samples so that copies stay on one side. plain is what by_names has marked.
+
+    It also returns the classes in which edited copies lie side by side.
+    """
     assert listing.y is not None
     y, (keys, colours) = listing.y, looks
     is_copy = np.isin(keys[plain], keys[~plain])
@@ -94,11 +97,13 @@ def without_leaks(
         rows, held = np.unique(leader), np.zeros(len(y), dtype=bool)
         held[rows] = by_names(listing[rows], subject_of[rows])
 
+    in_order = []
     if colours is not None:
         loose = rows[~np.isin(y[rows], y[subject_of != ""])]  # of the classes without subjects
         for members in copies.side_by_side(listing[loose], colours[loose]):
             held[loose[members]] = last_tenth(colours[loose[members]])
-    return held[leader]
+            in_order.append(int(y[loose[members[0]]]))
+    return held[leader], tuple(in_order)
 
 
 def leaders(keys: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -181,7 +181,7 @@ def test_only_the_one_class_of_ten_with_edited_copies_is_split_by_its_order():
 def test_images_without_copies_keep_their_split(n):
     y = np.arange(n) % 10
     dataset = built(PHOTOS[:n], y)
-    assert dataset.test.ids.tolist() == plain_test_rows(y) and not dataset.held_out.differs_from_0_5
+    assert dataset.test.ids.tolist() == plain_test_rows(y) and not dataset.held_out.in_order
 
 
 @pytest.mark.parametrize("x", [PHOTOS[:60].repeat(5, axis=0), edited(PHOTOS[:60], 5)], ids="ab")
