@@ -1,7 +1,7 @@
 """The paper's evaluation: freeze the network, fit a classifier on its features, and test that.
 
 The training scripts call accuracies (B.3, B.6) or transfer (B.4) when they end. The classifiers
-are in classifiers.py. scoring.scored leaves out the test samples that are copies of training ones.
+are in classifiers.py. scoring.scored leaves out repeats, and copies of the training samples.
 """
 
 import statistics
@@ -98,9 +98,9 @@ def score(
     model: Encoder, dataset: Dataset, features: BothSplits, seen: Seen, kind: str
 ) -> dict[str, Any]:
     """What accuracies returns, given the features and the kind of classifier."""
-    rows, problem = scoring.scored(dataset.test, dataset, seen)
-    left_out = len(dataset.test) - len(rows)
+    rows, problem, not_scored = scoring.scored(dataset.test, dataset, seen)
     if problem:
+        left_out = len(dataset.test) + dataset.test.dropped.total()
         return {"test_size": 0, "left_out": left_out, "no_accuracy": problem}
 
     f, f_test = features[0], features[1][torch.from_numpy(rows)]
@@ -118,7 +118,8 @@ def score(
         "knn": knn_accuracy(dataset, f, f_test, y_test),  # not in the paper
         "class_mean": accuracy(closeness, y_test),  # Table 12
         **describe_test(y_test),
-        "left_out": left_out,
+        "left_out": not_scored.total(),
+        "not_scored": dict(not_scored),
     }
     if r >= 100:
         scores["linear_top5"] = accuracy(logits, y_test, top=5)  # Table 8
@@ -157,12 +158,13 @@ def transfer(
             pair, test = f"{source}->{name}", domain.test if name == source else as_target[name]
             if domain.leak or not test.has_labels:
                 continue
-            rows, problem = scoring.scored(test, domains[source], seen)
+            rows, problem, not_scored = scoring.scored(test, domains[source], seen)
             if problem:
                 found.setdefault("no_accuracy", {})[pair] = problem
                 continue
-            if len(rows) < len(test):
-                found["left_out"][pair] = len(test) - len(rows)
+            if not_scored:
+                found["left_out"][pair] = not_scored.total()
+                found.setdefault("not_scored", {})[pair] = dict(not_scored)
             scores = classify(embed(model, test) if name == source else f_test[name]).cpu()
             if name == source:
                 found["sources"][source] = accuracy(scores[rows], test.labels[rows])

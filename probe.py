@@ -12,6 +12,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,8 +20,8 @@ import classifiers
 import data
 from evaluate import choose_classifier, embed, fit_classifier, score, transfer
 from model import BASELINES, Encoder, build
-from plumbing import checkpoints, devices, display, probe_io, scoring, weights
-from plumbing.dataset import Dataset, checksum, union
+from plumbing import checkpoints, copies, devices, display, probe_io, scoring, weights
+from plumbing.dataset import Dataset, Split, checksum, union
 from plumbing.display import live
 from plumbing.errors import Mistake, is_main, launch, say, warn
 from plumbing.scoring import Seen
@@ -103,6 +104,21 @@ def probabilities(scores: Tensor, kind: str) -> Tensor:
     return scores.softmax(dim=1)
 
 
+def training_rows(train: Split, new: Split) -> Tensor:
+    """For each sample to label: its row in train, or -1 if it is a new sample.
+
+    An image is known by its content. But two customers can have equal rows, so a table's rows are
+    new unless it holds every training row, in its old place.
+    """
+    rows = torch.full((len(new),), -1)
+    if train.x.ndim > 2:
+        row_of = {key: row for row, key in enumerate(copies.keys_of(train))}
+        rows = torch.tensor([row_of.get(key, -1) for key in copies.keys_of(new)])
+    elif train.ids.max() < len(new) and torch.equal(new.x[train.ids], train.x):
+        rows[train.ids] = torch.arange(len(train))
+    return rows
+
+
 def predict(
     model: Encoder, dataset: Dataset, seen: Seen, kind: str, args: Namespace
 ) -> dict[str, list]:
@@ -121,21 +137,22 @@ def predict(
 
     # A classifier can memorise the labels that it was fitted on, also the wrong ones. The linear
     # probe does so only if it has few samples for each feature.
-    groups, rows = probe_io.equal_rows(dataset.train, new)
-    is_copy = rows >= 0  # of a training sample
-    copies, distinct = int(is_copy.sum()), int(groups.max()) + 1
-    if copies and (kind != "linear probe" or distinct < classifiers.FOLDS):
-        warn(f"the classifier was fitted on {copies:,} of these samples, and may repeat errors")
-    elif copies and distinct < SAMPLES_PER_FEATURE * f.shape[1]:
+    rows = training_rows(dataset.train, new)
+    groups = torch.from_numpy(np.unique(copies.keys_of(dataset.train), return_inverse=True)[1])
+    is_known = rows >= 0
+    known, distinct = int(is_known.sum()), int(groups.max()) + 1
+    if known and (kind != "linear probe" or distinct < classifiers.FOLDS):
+        warn(f"the classifier was fitted on {known:,} of these samples, and may repeat errors")
+    elif known and distinct < SAMPLES_PER_FEATURE * f.shape[1]:
         y, r = dataset.train.y.to(f.device), len(dataset.classes)
         scores = classifiers.cross_validated(f, y, r, groups, live).cpu()
-        confidence[is_copy], labels[is_copy] = scores[rows[is_copy]].softmax(dim=1).max(dim=1)
+        confidence[is_known], labels[is_known] = scores[rows[is_known]].softmax(dim=1).max(dim=1)
         live("")
         if seen.hashes is None:
-            say(f"{copies:,} are training samples: each is labelled by a probe fitted without it")
-    if copies and seen.hashes is not None:
+            say(f"{known:,} are training samples: each is labelled by a probe fitted without it")
+    if known and seen.hashes is not None:
         say(
-            f"{copies:,} are training samples, and this network was trained on labels, so it may"
+            f"{known:,} are training samples, and this network was trained on labels, so it may"
             " repeat their errors. To find wrong labels, use a run of train_ssl.py"
         )
 

@@ -43,7 +43,7 @@ def data_of(checkpoint: dict[str, Any]) -> tuple[Dataset, Split]:
     if domains:
         source = domains.pop(args.source)
         (test,) = map(scoring.as_target, domains.values())
-    rows, problem = scoring.scored(test, source, seen)
+    rows, problem, _ = scoring.scored(test, source, seen)
     if problem:
         raise Mistake(f"a run has no accuracy: {problem}")
     return source, test[rows]

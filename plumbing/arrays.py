@@ -197,8 +197,8 @@ def look_at(x: np.ndarray, listing: Listing, counters: list[int]) -> Looks:
     """The looks of these samples. Rows that differ only in their row numbers are equal."""
     if x.ndim > 2:
         thumbnails = resized(x, listing, THUMBNAIL)
-        return Looks(keys_of(thumbnails), colours_of(thumbnails.x.numpy()))
-    return Looks(row_hashes(x, without=counters)[listing.ids])
+        return keys_of(thumbnails), colours_of(thumbnails.x.numpy())
+    return row_hashes(x, without=counters)[listing.ids], None
 
 
 def check_values(source: str, arrays: Mapping[str, np.ndarray]) -> None:

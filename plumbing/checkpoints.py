@@ -13,7 +13,7 @@ from plumbing import VERSION
 from plumbing.dataset import Dataset, checksum
 from plumbing.errors import Mistake
 from plumbing.files import atomic
-from plumbing.scoring import Seen, trained_on_test
+from plumbing.scoring import Seen, among, record
 
 FORMAT = 1
 KEYS = {"args", "model", "shape", "classes", "ranges", "checksum", "log"}
@@ -105,19 +105,16 @@ def unpack(path: Path, remedy: str) -> Any:
 def seen_by(checkpoint: dict[str, Any], dataset: Dataset) -> Seen:
     """The samples whose labels these weights were trained on.
 
-    If an earlier release trained them, the checkpoint has the checksum of its data, as old_split.
-    That release may have made another split, in which edited copies lay on both sides.
-    Before 0.4.0 there was no record of the samples, and the checksum is called unrecorded.
+    An earlier release may have made another split, with edited copies on both sides. old_split is
+    the checksum of its data. So is unrecorded, if it came before 0.4.0 and recorded no samples.
     """
-    hashes, same_data = checkpoint["seen"], (None, checksum(dataset))
-    if checkpoint["unrecorded"] not in same_data:
-        cause = "a specl before 0.4.0 trained this network on labels, without a record of the"
-        cause += " samples, and its data, split or --limit was not today's"
-    elif checkpoint["old_split"] not in same_data and trained_on_test(dataset, hashes):
-        cause = "a specl before 0.7.0 trained this network on labels of today's test split"
-    else:
-        return Seen(hashes)
-    return Seen(hashes, doubt=f"{cause}. Train it again")
+    seen, same_data = Seen(checkpoint["seen"]), (None, checksum(dataset))
+    may_leak = checkpoint["unrecorded"] not in same_data
+    if checkpoint["old_split"] not in same_data and dataset.held_out:
+        only_in_test = dataset.test[~among(dataset.test, record(dataset.train))]
+        may_leak |= bool(among(only_in_test, checkpoint["seen"]).any())
+    doubt = "an earlier specl may have trained this network on today's test labels. Train it again"
+    return seen._replace(doubt=doubt) if may_leak else seen
 
 
 def why_data_differs(checkpoint: dict[str, Any]) -> str:

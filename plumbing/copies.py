@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from plumbing.dataset import Listing, Split
 
 FEW = 0.01  # published data sets have copies too, but no more than this share
 THUMBNAIL = 16  # pixels. We compare colours at one size, so that --image-size changes no split.
+Looks = tuple[np.ndarray, np.ndarray | None]  # a hash of each sample, and the colours of images
 
 # ---- Equal samples
 
@@ -39,13 +39,6 @@ def are_few(keys: np.ndarray) -> bool:
 
 
 # ---- Edited copies, and the frames of a video
-
-
-class Looks(NamedTuple):
-    """What we compare of some samples."""
-
-    keys: np.ndarray  # a hash of each sample's content
-    colours: np.ndarray | None = None  # of images
 
 
 def colours_of(images: np.ndarray) -> np.ndarray:

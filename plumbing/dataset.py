@@ -3,6 +3,7 @@
 import math
 import zlib
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ class Split:
     y: Tensor | None  # class numbers, if there are labels
     ids: np.ndarray  # each sample's file, or its row in the array that it came from
     originals: np.ndarray | None = None  # of images: a hash of each, from before it was resized
+    dropped: Counter[str] = field(default_factory=Counter)  # test samples lost in loading, by cause
 
     def __len__(self) -> int:
         return len(self.x)
@@ -48,9 +50,9 @@ class Split:
 class HeldOut(NamedTuple):
     """About a test split that we made."""
 
-    in_order: tuple[int, ...] = ()  # the classes with edited copies, whose last images it has
+    in_order: Sequence[int] = ()  # the classes with edited copies, whose last images it has
     subfolders: int = 0  # how many whole subfolders it has
-    untested: tuple[int, ...] = ()  # the classes whose ten or more samples are all copies of one
+    untested: Sequence[int] = ()  # the classes whose ten or more samples are all copies of one
 
 
 @dataclass
@@ -111,6 +113,7 @@ class Listing:
 
     ids: np.ndarray
     y: np.ndarray | None = None  # labels, or later class numbers, with -1 for no label
+    dropped: Counter[str] = field(default_factory=Counter)  # as in Split
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -124,7 +127,7 @@ class Listing:
 
     def filled(self, x: np.ndarray, originals: np.ndarray | None) -> Split:
         y = None if self.y is None else torch.from_numpy(self.y).long()
-        return Split(torch.from_numpy(x), y, self.ids, originals)
+        return Split(torch.from_numpy(x), y, self.ids, originals, self.dropped)
 
 
 def assemble(train: Split, test: Split, classes: list[str], **fields: Any) -> Dataset:
@@ -166,7 +169,8 @@ def join(splits: list[Split]) -> Split:
     ids = np.concatenate([split.ids for split in splits])
     hashes = [split.originals for split in splits if split.originals is not None]
     originals = np.concatenate(hashes) if len(hashes) == len(splits) else None
-    return Split(torch.cat([split.x for split in splits]), y, ids, originals)
+    dropped = sum((split.dropped for split in splits), Counter[str]())
+    return Split(torch.cat([split.x for split in splits]), y, ids, originals, dropped)
 
 
 def union(parts: list[Dataset]) -> Dataset:

@@ -105,8 +105,14 @@ def sample_count(result: dict[str, Any], name: str = "") -> str:
     share = result.get("largest_class", 0)
     skew = f", {share:.1f}% of them in the largest class" if share > 50 else ""
     count = result.get("left_out")
-    rest = f"; {count:,} more were trained on, and are left out" if count else ""
+    rest = f"; {left_out(count, result.get('not_scored', {}))}" if count else ""
     return f" ({name}{result['test_size']:,} test samples{skew}{rest})"
+
+
+def left_out(count: int, causes: dict[str, int]) -> str:
+    """As in "5 more are left out: 3 repeated, 2 unreadable". An old result has no causes."""
+    each = ", ".join(f"{number:,} {cause}" for cause, number in causes.items())
+    return f"{count:,} more are left out" + (f": {each}" if each else "")
 
 
 def transfer_summary(result: dict[str, Any]) -> str:
@@ -123,7 +129,8 @@ def transfer_summary(result: dict[str, Any]) -> str:
     if unscored and "sources" in result:
         lines.append(f"nothing to test on, so no accuracy, on {', '.join(unscored)}")
     for pair, count in result.get("left_out", {}).items():
-        lines.append(f"{one_line(pair)}: {count:,} test samples were trained on, and are left out")
+        causes = result.get("not_scored", {}).get(pair, {})
+        lines.append(f"beside the test samples of {one_line(pair)}, {left_out(count, causes)}")
     return "\n".join(lines) or summary({})
 
 

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import warnings
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -208,7 +209,7 @@ def look_at(root: Path, names: list[str], *, size: int, limit: int | None, data_
     keys = np.arange(len(names), dtype=np.int64)
     good = np.delete(keys, arrays["bad"])
     thumbnails[good], keys[good] = arrays["x"], arrays["originals"]
-    return Looks(keys, colours_of(thumbnails))
+    return keys, colours_of(thumbnails)
 
 
 def read(
@@ -239,6 +240,7 @@ def read(
     report_skipped(source, paths, arrays["bad"], arrays["reasons"])
     good = np.ones(len(names), dtype=bool)
     good[arrays["bad"]] = False
+    dropped = test.dropped + Counter(unreadable=int((~good[len(train) :]).sum()))
     listed, train, test = train, train[good[: len(train)]], test[good[len(train) :]]
     if train.unlabelled.all():
         raise Mistake(f"{source}: no {'training ' if len(test) else ''}image could be decoded")
@@ -253,6 +255,7 @@ def read(
         train, test, classes = number_classes(source, named(train, classes), named(test, classes))
         kept = np.isin(decoded, test.ids)
         x_test, test_hashes = x_test[kept], test_hashes[kept]
+    test.dropped += dropped
     skipped = [names[i] for i in arrays["bad"]]
     splits = train.filled(x_train, train_hashes), test.filled(x_test, test_hashes)
     return assemble(*splits, classes, skipped=skipped, white=white)

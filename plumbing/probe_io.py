@@ -6,6 +6,7 @@ import itertools
 import re
 import unicodedata
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from plumbing import arrays, checkpoints, copies, diagnosis, flags, folders, images, scoring
 from plumbing.dataset import Dataset, Listing, Scaling, Split, check_size, checksum, join, union
+from plumbing.display import left_out
 from plumbing.domains import sources_and_targets
 from plumbing.errors import Mistake, one_line, say, some, warn
 from plumbing.files import atomic
@@ -182,7 +184,7 @@ def name_contradictions(new: Split, given: list[str]) -> None:
     """Warn of each picture that lies in two classes."""
     first: dict[int, int] = {}
     pairs = []
-    for row, key in enumerate(copies.hashes(new.x.numpy()).tolist()):
+    for row, key in enumerate(copies.keys_of(new).tolist()):
         if given[row] and given[other := first.setdefault(key, row)] != given[row]:
             pairs.append(f"{new.ids[other]} = {new.ids[row]}")
     if pairs:
@@ -264,17 +266,6 @@ def in_blocks(new: Split, probabilities: Callable[[Split], Tensor]) -> tuple[Ten
     return confidence, labels
 
 
-def equal_rows(train: Split, new: Split) -> tuple[Tensor, Tensor]:
-    """A group number for each training sample, and each new sample's row in train, or -1.
-
-    Equal samples share a group.
-    """
-    keys = copies.hashes(train.x.numpy())
-    row_of = {key: row for row, key in enumerate(keys.tolist())}
-    rows = [row_of.get(key, -1) for key in copies.hashes(new.x.numpy()).tolist()]
-    return torch.from_numpy(np.unique(keys, return_inverse=True)[1]), torch.tensor(rows)
-
-
 def report_agreement(
     new: Split, labels: list[str], given: list[str], known: Dataset, seen: Seen
 ) -> None:
@@ -283,25 +274,28 @@ def report_agreement(
         found = some(sorted(set(given) - {""}))
         say(one_line(f"no accuracy: the labels are {found}, but the classes {some(known.classes)}"))
         return
-    names = np.array(given)
-    agree = (np.array(labels) == names)[names != ""]
-    y = torch.from_numpy(np.unique(names, return_inverse=True)[1])
-    new = replace(new, y=y)[names != ""]
+    number = {name: i for i, name in enumerate(known.classes)}
+    y = np.array([number.get(name, -1) for name in given])
+    agree = (np.array(labels) == np.array(given))[y >= 0]
+    new = replace(new, y=torch.from_numpy(y))[y >= 0]
 
     is_in_new = scoring.among(known.test, scoring.record(new))
     if known.testable and 2 * is_in_new.sum() > len(known.test):
         # --predict was given the run's own data, so score only its test split.
-        rows, problem = scoring.scored(known.test, known, seen)
-        rows = np.flatnonzero(scoring.among(new, scoring.record(known.test[rows])))
+        rows, problem, _ = scoring.scored(known.test, known, seen)
+        tested = np.flatnonzero(scoring.among(new, scoring.record(known.test[rows])))
+        rows = tested[scoring.once_each(new[tested])] if known.held_out else tested
+        causes = Counter({"outside the run's test split": len(new) - len(tested)})
+        causes["repeated"] = len(tested) - len(rows)
     else:
-        rows, problem = scoring.scored(new, known, seen)
+        rows, problem, causes = scoring.scored(new, known, seen)
+    causes = causes + Counter({scoring.NO_CLASS: sum(map(bool, given)) - len(new)})
     if problem:
         say(f"no accuracy: {problem}")
     elif len(rows) > 0:
-        say(
-            f"{100 * agree[rows].mean():.2f}% agree with the given label, of the"
-            f" {len(rows):,} labelled samples that were not trained on"
-        )
+        rest = f"; {left_out(causes.total(), causes)}" if causes else ""
+        share = 100 * agree[rows].mean()
+        say(f"{share:.2f}% agree with the given label, of the {len(rows):,} labelled samples{rest}")
 
 
 # ---- The files that probe.py writes

@@ -309,10 +309,10 @@ class Run:
             content = {name: part.state_dict() for name, part in self.state.items()}
             for key in "shape", "classes", "ranges", "white":
                 content[key] = getattr(self.dataset, key)
-            for key in "log", "checksum", "code", "same_code_since", "unrecorded", "pretrained":
+            for key in "log", "checksum", "code", "same_code_since", "pretrained":
                 content[key] = getattr(self, key)
+            content["unrecorded"], content["old_split"] = self.unrecorded, self.old_split
             content["seen"], content["inherited"] = self.seen.hashes, self.args._inherited
-            content["old_split"] = self.old_split
             content["fingerprint"] = self.model.fingerprint(self.dataset.shape)
             content["args"], content["init_digest"] = self.flags, self.init_digest
             checkpoints.write(self.out / "checkpoint.pt", content)

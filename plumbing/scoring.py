@@ -1,20 +1,18 @@
 """Which test samples an accuracy may count, and when there can be no honest accuracy."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from plumbing.copies import FEW, hashes
+from plumbing.copies import FEW, hashes, keys_of
 from plumbing.dataset import Dataset, Split, join
 from plumbing.errors import one_line, some
 
 MAX_SCORES = 10**8  # training samples x classes; a probe holds several tables of that size
-FEW_SAMPLES = (
-    "most test samples are copies of fewer than ten distinct ones, which is no test."
-    " Collect more samples that differ or, for a table, more columns"
-)
+NO_CLASS = "in none of the training classes"  # a cause for which a sample is not scored
 
 
 class Seen(NamedTuple):
@@ -25,8 +23,9 @@ class Seen(NamedTuple):
 
 
 class Scored(NamedTuple):
-    rows: np.ndarray  # of the test samples that count
+    rows: np.ndarray = np.arange(0)  # of the test samples that count
     problem: str = ""  # if none counts: the cause, and the remedy
+    not_scored: Counter[str] = Counter()  # or else the number of the others, for each cause
 
 
 def record(split: Split, earlier: Tensor | None = None) -> Tensor:
@@ -41,34 +40,38 @@ def among(split: Split, known: Tensor) -> np.ndarray:
     return is_known if split.originals is None else is_known | np.isin(split.originals, known)
 
 
-def trained_on_test(dataset: Dataset, known: Tensor) -> bool:
-    """Whether we made the split, and this record holds a test sample that training lacks."""
-    is_new = ~among(dataset.test, record(dataset.train))
-    return bool(dataset.held_out and among(dataset.test, known)[is_new].any())
-
-
 def scored(test: Split, dataset: Dataset, seen: Seen) -> Scored:
     """The test samples that are in neither dataset.train nor the network's record.
 
-    If we did not make the split, a few copies may stay, as in published data sets.
+    In a split that we made, each distinct sample counts once.
+    In any other, a few copies of training samples may stay, as in published data sets.
     """
-    nothing = np.arange(0)
+    held_out = dataset.held_out if test is dataset.test else None
     if problem := seen.doubt or too_many_classes(dataset):
-        return Scored(nothing, problem)
-    if test is dataset.test and dataset.held_out and dataset.held_out.untested:
-        names = one_line(some([dataset.classes[c] for c in dataset.held_out.untested]))
+        return Scored(problem=problem)
+    if held_out and held_out.untested:
+        names = one_line(some([dataset.classes[c] for c in held_out.untested]))
         remedy = "Give it samples that differ, or leave it out"
-        return Scored(nothing, f"the class {names} has only copies of one sample. {remedy}")
-    is_copy = among(test, record(dataset.train, seen.hashes))
+        return Scored(problem=f"the class {names} has only copies of one sample. {remedy}")
+    known = record(dataset.train, seen.hashes)
+    is_copy = among(test, known)
     if dataset.held_out is None and is_copy.sum() <= FEW * len(test):
         is_copy[:] = False
     if is_copy.all() or takes_most_of_a_class(is_copy, test.labels.numpy(), least=5):
-        return Scored(nothing, why_copies(test[is_copy], test, dataset))
+        return Scored(problem=why_copies(test[is_copy], test, dataset, known))
 
-    rows = np.flatnonzero(~is_copy)
-    counts = np.unique(hashes(test.x.numpy())[rows], return_counts=True)[1]
-    repeats = (np.sort(counts)[-9:] - 1).sum()  # of the nine commonest samples
-    return Scored(nothing, FEW_SAMPLES) if 2 * repeats > len(rows) else Scored(rows)
+    new = np.flatnonzero(~is_copy)
+    rows = new[once_each(test[new])] if held_out else new
+    causes = {"equal to a training sample": len(test) - len(new), "repeated": len(new) - len(rows)}
+    return Scored(rows, not_scored=Counter(causes) + test.dropped)
+
+
+def once_each(test: Split) -> np.ndarray:
+    """One row of each distinct sample. Its hash draws the row, since the labels may differ."""
+    keys = keys_of(test)
+    order = np.lexsort((test.labels.numpy(), keys))
+    distinct, first, counts = np.unique(keys[order], return_index=True, return_counts=True)
+    return np.sort(order[first + distinct % counts])
 
 
 def too_many_classes(dataset: Dataset) -> str:
@@ -90,10 +93,12 @@ def takes_most_of_a_class(is_taken: np.ndarray, y: np.ndarray, least: int) -> bo
     return bool(((2 * taken > sizes) & (taken >= least)).any())
 
 
-def why_copies(copied: Split, test: Split, dataset: Dataset) -> str:
+def why_copies(copied: Split, test: Split, dataset: Dataset, known: Tensor) -> str:
     count = f"{len(copied):,} of the {len(test):,} test samples"
     is_users_split = test is dataset.test and dataset.held_out is None
-    if is_users_split and among(copied, record(dataset.train)).mean() > 0.5:
+    if np.isin(keys_of(copied), known).mean() < 0.5:
+        origin, remedy = "a training image once they are resized", "Raise --image-size"
+    elif is_users_split and among(copied, record(dataset.train)).mean() > 0.5:
         origin = "a training sample"
         remedy = "Remove the test split, and we make one that keeps equal samples together"
     else:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -10,7 +11,7 @@ from plumbing import copies
 from plumbing.copies import Looks
 from plumbing.dataset import HeldOut, Listing
 from plumbing.errors import Mistake, some, warn
-from plumbing.scoring import takes_most_of_a_class
+from plumbing.scoring import NO_CLASS, takes_most_of_a_class
 
 
 def number_classes(
@@ -48,10 +49,10 @@ def number_classes(
     test, unknown = numbered(test, classes), some(sorted(set(tested) - set(classes)))
     if test.unlabelled.all():
         raise Mistake(f"{source}: no test class is a training class ({unknown}); rename them")
-    if count := test.unlabelled.sum():
+    if count := int(test.unlabelled.sum()):
         why = f"of classes not trained: {unknown}" if unknown else "that have no label"
         warn(f"{source}: left out {count} test samples {why}")
-    return train, test[~test.unlabelled], classes
+    return train, replace(test[~test.unlabelled], dropped=Counter({NO_CLASS: count})), classes
 
 
 # ---- Holding out a test split
@@ -60,50 +61,35 @@ def number_classes(
 def hold_out(
     listing: Listing, looks: Looks, subject_of: np.ndarray | None = None
 ) -> tuple[np.ndarray, HeldOut]:
-    """Marks the test samples. looks has a hash of each labelled sample, and its colours."""
+    """Marks the test samples, so that copies stay on one side. looks describes the labelled."""
     is_labelled = ~listing.unlabelled
     subject_of = (np.full(len(listing), "") if subject_of is None else subject_of)[is_labelled]
     labelled = listing[is_labelled]
     assert labelled.y is not None
+    y, (keys, colours) = labelled.y, looks
+
     plain = by_names(labelled, subject_of)
-    is_test, in_order = without_leaks(labelled, looks, subject_of, plain)
-
-    held = np.zeros(len(listing), dtype=bool)
-    held[is_labelled] = is_test
-    subfolders = {(labelled.y[i], subject_of[i]) for i in np.flatnonzero(is_test) if subject_of[i]}
-    sizes, missing = np.bincount(labelled.y), np.setdiff1d(labelled.y[plain], labelled.y[is_test])
-    return held, HeldOut(
-        in_order=in_order,
-        subfolders=len(subfolders),
-        untested=tuple(missing[sizes[missing] >= 10].tolist()),
-    )
-
-
-def without_leaks(
-    listing: Listing, looks: Looks, subject_of: np.ndarray, plain: np.ndarray
-) -> tuple[np.ndarray, tuple[int, ...]]:
-    """Marks test samples so that copies stay on one side. plain is what by_names has marked.
-
-    It also returns the classes in which edited copies lie side by side.
-    """
-    assert listing.y is not None
-    y, (keys, colours) = listing.y, looks
+    is_test, leader = plain.copy(), np.arange(len(y))  # if copies are few, scoring.py drops them
     is_copy = np.isin(keys[plain], keys[~plain])
-    if copies.are_few(keys) and not takes_most_of_a_class(is_copy, y[plain], least=1):
-        leader = rows = np.arange(len(y))  # scoring.py leaves out those few
-        held = plain.copy()
-    else:  # split only the distinct samples, and let each copy follow its leader
-        leader = leaders(keys, y)
-        rows, held = np.unique(leader), np.zeros(len(y), dtype=bool)
-        held[rows] = by_names(listing[rows], subject_of[rows])
+    if not copies.are_few(keys) or takes_most_of_a_class(is_copy, y[plain], least=1):
+        leader = leaders(keys, y)  # split only the leaders, and let each copy follow its own
+        rows = np.unique(leader)
+        is_test[rows] = by_names(labelled[rows], subject_of[rows])
 
     in_order = []
     if colours is not None:
-        loose = rows[~np.isin(y[rows], y[subject_of != ""])]  # of the classes without subjects
-        for members in copies.side_by_side(listing[loose], colours[loose]):
-            held[loose[members]] = last_tenth(colours[loose[members]])
+        loose = np.unique(leader[~np.isin(y[leader], y[subject_of != ""])])  # in no subject's class
+        for members in copies.side_by_side(labelled[loose], colours[loose]):
+            is_test[loose[members]] = last_tenth(colours[loose[members]])
             in_order.append(int(y[loose[members[0]]]))
-    return held[leader], tuple(in_order)
+    is_test = is_test[leader]
+
+    held = np.zeros(len(listing), dtype=bool)
+    held[is_labelled] = is_test
+    subfolders = {(y[i], subject_of[i]) for i in np.flatnonzero(is_test) if subject_of[i]}
+    missing = np.setdiff1d(y[plain], y[is_test])
+    untested = missing[np.bincount(y)[missing] >= 10].tolist()
+    return held, HeldOut(in_order, len(subfolders), untested)
 
 
 def leaders(keys: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Data with repeated samples or edited copies gets an honest accuracy, or none."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -83,9 +84,10 @@ def test_an_oversampled_survey_scores_near_chance_through_every_door(capsys):
     np.savez("t.npz", x_train=x, y_train=y)
     result = train("train_sup", "--dataset", "t.npz", "--width", 64, "--eval-every", 10)
     watched = torch.load("out/checkpoint.pt")["log"][-1]["knn"]
-    assert max(result["linear"], result["knn"], watched) < 65 and result["largest_class"] < 65
+    guessing = result["largest_class"] + 3  # memory would come close to 100
+    assert max(result["linear"], result["knn"], watched) < guessing < 92
     for more in [], ["--dataset", shutil.copy("t.npz", "u.npz")], ["--limit", "100"]:
-        assert probe.main(["--checkpoint", "out", *more])["linear"] < 65
+        assert probe.main(["--checkpoint", "out", *more])["linear"] < guessing
     probe.main(["--checkpoint", "out", "--predict", "t.npz", "--out", "p.csv"])
     assert f"{result['linear']:.2f}% agree" in capsys.readouterr().out
 
@@ -102,10 +104,66 @@ def test_a_split_made_after_oversampling_gets_no_accuracy_and_advice_that_works(
     assert scored(built(x[100:], y[100:])).problem == ""
 
 
-def test_a_table_of_few_patterns_gets_no_accuracy():
+def test_a_table_of_few_patterns_is_scored_on_its_distinct_rows_and_counts_the_repeats():
     rng = np.random.default_rng(0)
-    dataset = built(rng.integers(2, size=(900, 4)), rng.integers(2, size=900))
-    assert "fewer than ten" in scored(dataset).problem
+    x = rng.random((2000, 8)) < 0.15
+    np.savez("t.npz", x_train=x, y_train=x[:, 0] ^ (rng.random(2000) < 0.2))
+    said = run("train_ssl", "--dataset", "t.npz", *TABLE, "--out", "out").stdout
+    result = json.loads(Path("out/result.json").read_text())
+    held = x[arrays.read(Path("t.npz"), 16, None).test.ids]
+    distinct = len(np.unique(held, axis=0))
+    assert result["test_size"] == distinct and result["left_out"] == len(held) - distinct > 0
+    assert result["not_scored"] == {"repeated": result["left_out"]}
+    assert f"{result['left_out']} repeated" in said and "trained on" not in said
+    said = run("probe", "--checkpoint", "out", "--predict", "t.npz", "--out", "p.csv").stdout
+    assert f"{result['linear']:.2f}% agree" in said and f"the {distinct} labelled" in said
+
+
+def with_placeholder():
+    """Images of which every tenth is one tile, which falls into our test split."""
+    x, y = PHOTOS[:400].copy(), np.arange(400) % 4
+    first = min(plain_test_rows(y))
+    x[first::9] = PHOTOS[400]
+    return x, y, len(x[first::9])
+
+
+def test_a_placeholder_counts_once_in_our_split_and_every_time_in_the_users():
+    x, y, tiles = with_placeholder()
+    dataset = built(x, y)
+    rows, _, not_scored = scored(dataset)
+    assert not_scored == {"repeated": tiles - 1} and len(rows) == len(dataset.test) - tiles + 1
+    train_rows, test_rows = dataset.train.ids, dataset.test.ids
+    own = built(x[train_rows], y[train_rows], x_test=x[test_rows], y_test=y[test_rows])
+    assert len(scored(own).rows) == len(own.test)
+
+
+@pytest.mark.parametrize("script", ["train_ssl", "train_uda"])
+def test_an_old_result_that_counted_repeats_is_not_repeated(script):
+    x, y, _ = with_placeholder()
+    np.savez("a.npz", x_train=x, y_train=y)
+    np.savez("b.npz", x_train=PHOTOS[500:540], y_train=y[:40])
+    data = ["--dataset", "a.npz"] if script == "train_ssl" else ["--domains", "a.npz", "b.npz"]
+    flags = [*data, *IMAGES, "--epochs", 0]
+    old = train(script, *flags) | {"code": {"specl": "0.5.9"}}
+    old["test_size"] += old["left_out"] if script == "train_ssl" else 0
+    Path("out/result.json").write_text(json.dumps(old))
+    assert "probe.py" in refusal(script, *flags, "--out", "out")
+
+
+def test_a_repeated_samples_label_is_drawn_fairly_though_the_rows_are_sorted_by_label():
+    x = torch.arange(400.0)[:, None].repeat(4, 1)
+    test = Split(x, torch.arange(1600) // 1200, np.arange(1600))
+    assert test.y[scoring.once_each(test)].float().mean() == pytest.approx(0.25, abs=0.06)
+
+
+def test_images_that_differ_in_a_small_spot_are_no_copies():
+    x, y = np.full((60, 64, 64), 100, np.uint8), np.arange(60) % 2
+    x[range(60), range(60), 5] += 1
+    save({f"spots/{y[i]}/{i}.png": x[i] for i in range(60)})
+    array = arrays.build("t", {"x_train": x, "y_train": y}, 64, None)
+    for dataset in load("spots", "--image-size", 64), array:
+        assert len(scored(dataset).rows) == 6
+    assert "--image-size" in scored(load("spots", "--image-size", 8)).problem
 
 
 def test_an_old_numbering_is_found_beside_the_one_that_was_made_after_oversampling():
@@ -123,7 +181,7 @@ def test_a_class_that_is_one_sample_many_times_gets_no_accuracy():
 def test_a_class_whose_rows_all_occur_in_an_earlier_class_is_tested():
     x = np.random.default_rng(0).normal(size=(300, 3))
     dataset = built(x[np.r_[:300, :5]], np.arange(305) // 300)
-    assert set(dataset.test.y[scored(dataset).rows].tolist()) == {0, 1}
+    assert set(dataset.test.y.tolist()) == {0, 1} and scored(dataset).problem == ""
 
 
 def test_a_few_copies_keep_the_split_and_are_not_scored():
@@ -137,14 +195,14 @@ def test_a_few_copies_keep_the_split_and_are_not_scored():
 def test_a_rare_class_is_tested_though_its_copies_are_few_among_all():
     rows = np.r_[:3000, np.arange(3000, 3005).repeat(4)]
     dataset = built(np.random.default_rng(0).normal(size=(3005, 3))[rows], rows // 3000)
-    assert dataset.test.y[scored(dataset).rows].bincount().tolist() == [300, 4]
+    assert dataset.test.y[scored(dataset).rows].bincount().tolist() == [300, 1]
 
 
 def test_a_class_whose_files_were_copied_is_tested_whatever_the_limit_and_size():
     save({f"photos/common/{i}.png": PHOTOS[i] for i in range(100)})
     save({f"photos/rare/{i} ({n}).png": PHOTOS[i] for i in range(100, 120) for n in range(5)})
     dataset = load("photos")
-    assert dataset.test.y[scored(dataset).rows].bincount().tolist() == [10, 10]
+    assert dataset.test.y[scored(dataset).rows].bincount().tolist() == [10, 2]
     other = load("photos", "--limit", 20, "--image-size", 8)
     assert other.test.ids.tolist() == dataset.test.ids.tolist()
 
@@ -153,7 +211,7 @@ def test_a_subject_that_was_copied_stays_with_its_copy():
     names = [(subject, name) for subject in range(24) for name in (subject, f"{subject} copy")]
     save({f"photos/{s % 2}/{name}/{i}.png": PHOTOS[2 * s + i] for s, name in names for i in (0, 1)})
     dataset = load("photos")
-    assert len(scored(dataset).rows) == len(dataset.test) == 8
+    assert len(dataset.test) == 8 and scored(dataset).not_scored == {"repeated": 4}
 
 
 # ---- Edited copies
@@ -182,6 +240,40 @@ def test_images_without_copies_keep_their_split(n):
     y = np.arange(n) % 10
     dataset = built(PHOTOS[:n], y)
     assert dataset.test.ids.tolist() == plain_test_rows(y) and not dataset.held_out.in_order
+
+
+def test_images_that_lie_kind_by_kind_keep_their_split():
+    kinds = np.unique(np.load(ROOT / "assets/demo.npz")["y_train"], return_inverse=True)[1][:2000]
+    rows = kinds.argsort(stable=True)
+    y = kinds[rows] % 2
+    assert built(PHOTOS[rows], y).test.ids.tolist() == plain_test_rows(y)
+
+
+def test_one_line_says_when_the_order_of_the_images_decides_the_split(capsys):
+    mirrored = np.stack([PHOTOS[:100], PHOTOS[:100, :, ::-1]], axis=1).reshape(200, 28, 28)
+    for name, x, lines in ("mirrored.npz", mirrored, 1), ("clean.npz", PHOTOS[:200], 0):
+        np.savez(name, x_train=x, y_train=np.arange(200) // 100)
+        load(name)
+        assert capsys.readouterr().out.count("look like copies") == lines
+
+
+@pytest.mark.parametrize(
+    ("close", "classes", "found"),
+    [(38, 2, 0), (42, 2, 2), (48, 1, 0), (52, 1, 1)],
+)
+def test_all_classes_need_40_percent_of_close_successors_and_one_alone_50(
+    close, classes, found, monkeypatch
+):
+    shares = iter([close] * classes + [20] * (2 - classes))
+    monkeypatch.setattr(copies, "successor_is_close", lambda _: np.arange(100) < next(shares))
+    listing = Listing(np.arange(200), np.arange(200) % 2)
+    assert len(copies.side_by_side(listing, np.zeros((200, 1)))) == found
+
+
+def test_a_handful_of_clean_images_is_not_taken_for_copies_by_chance():
+    colours = copies.colours_of(PHOTOS[:3000, None].repeat(3, axis=1))
+    listing = Listing(np.arange(10), np.arange(10) % 2)
+    assert not any(copies.side_by_side(listing, ten) for ten in np.split(colours, 300))
 
 
 @pytest.mark.parametrize("x", [PHOTOS[:60].repeat(5, axis=0), edited(PHOTOS[:60], 5)], ids="ab")
@@ -257,5 +349,5 @@ def test_an_old_run_whose_split_is_the_same_keeps_its_accuracy():
     save({f"photos/{['train/a', 'train/b', 'val'][i % 3]}/{i}.png": PHOTOS[i] for i in range(60)})
     result = train("train_sup", "--dataset", "photos", *IMAGES)
     as_before_0_7_0("out")
-    for more in [], ["--limit", "20"]:
-        assert probe.main(["--checkpoint", "out", *more])["linear"] == result["linear"]
+    assert probe.main(["--checkpoint", "out"])["linear"] == result["linear"]
+    assert probe.main(["--checkpoint", "out", "--limit", "20"])["test_size"] == 4

@@ -12,12 +12,11 @@ from PIL import Image
 from test_folders import load
 
 from plumbing import folders
-from plumbing.copies import Looks
 from plumbing.dataset import Listing
 
 
 def all_differ(names):
-    return Looks(np.arange(len(names)))
+    return np.arange(len(names)), None
 
 
 def split(paths):

@@ -9,7 +9,7 @@ import torch
 from helpers import QUICK, refusal, run, save_folder, save_images, textures, train
 
 import probe
-from plumbing import arrays, columns, scoring
+from plumbing import arrays, columns, display, scoring
 from plumbing.dataset import Dataset, Split
 
 X, Y = textures(64)
@@ -47,6 +47,22 @@ def test_a_target_is_scored_without_its_copies_of_the_source():
     domains = [save_images("a.npz"), save_images("b.npz", seed=1, x_test=WITH_COPIES)]
     result = train("train_uda", "--domains", *domains, *QUICK, "--epochs", 0)
     assert result["left_out"] == {"a->b": 12} and result["tests"]["b"]["test_size"] == 28
+    assert "12 equal to a training sample" in display.summary(result)
+
+
+def test_test_samples_of_other_classes_and_unreadable_ones_are_counted():
+    save_folder("photos", {"train/a": 8, "train/b": 8, "test/a": 3, "test/b": 3, "test/c": 4})
+    Path("photos/test/a/broken.png").write_text("no picture")
+    save_images("a.npz", y_test=np.r_[Y[:33], [9] * 7])
+    for name, causes in [
+        ("photos", {scoring.NO_CLASS: 4, "unreadable": 1}),
+        ("a.npz", {scoring.NO_CLASS: 7}),
+    ]:
+        result = train("train_ssl", "--dataset", name, *QUICK, "--epochs", 0, "--overwrite")
+        assert result["not_scored"] == causes and result["left_out"] == sum(causes.values())
+        words = f"{causes[scoring.NO_CLASS]} {scoring.NO_CLASS}"
+        predicted = run("probe", "--checkpoint", "out", "--predict", name, "--out", f"{name}.csv")
+        assert words in display.summary(result) and words in predicted.stdout
 
 
 def test_reordered_rows_are_known_to_probe_and_to_every_run_that_starts_from_this_one():
