@@ -90,6 +90,10 @@ def report_noise(dataset: Dataset, args: Namespace) -> None:
     if args.noise_type == "pair" and args.noise > 0:  # folders sort by name, so 10 follows 1
         pairs = zip(dataset.classes, dataset.classes[1:] + dataset.classes[:1], strict=True)
         say(one_line("pair noise moves " + some([f"{a} -> {b}" for a, b in pairs], 20)))
+    wrong = 1 if args.noise_type == "pair" else len(dataset.classes) - 1  # labels to move to
+    if dataset.train.has_labels and args.noise >= (limit := wrong / (wrong + 1)):
+        cause = f"from --noise {limit:.3g} on, a wrong label is at least as likely as the true one"
+        warn(f"{cause}, so expect an accuracy at or below chance. Lower --noise")
 
 
 def describe(dataset: Dataset) -> str:

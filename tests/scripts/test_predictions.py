@@ -153,6 +153,18 @@ def test_a_run_on_labels_that_are_noisy_already_says_what_its_accuracy_means():
     assert "understates" in done.stdout and done.stderr == ""
 
 
+@pytest.mark.parametrize(
+    ("classes", "kind", "harmless", "too_much"),
+    [(2, "symmetric", 0.49, 0.5), (10, "symmetric", 0.89, 0.9), (10, "pair", 0.49, 0.5)],
+)
+def test_noise_that_hides_the_true_label_gets_a_warning(classes, kind, harmless, too_much):
+    x = np.random.default_rng(0).normal(size=(300, 3))
+    np.savez("t.npz", x_train=x, y_train=np.arange(300) % classes)
+    flags = ["--dataset", "t.npz", "--width", 4, "--epochs", 0, "--noise-type", kind]
+    assert "--noise" not in run("train_noisy", *flags, "--noise", harmless).stderr
+    assert "Lower --noise" in run("train_noisy", *flags, "--noise", too_much).stderr
+
+
 @pytest.mark.whole_files
 def test_the_picture_of_neighbours_puts_like_beside_like():
     model = Encoder("small")
@@ -194,6 +206,31 @@ def test_copies_do_not_vouch_for_a_wrong_label_and_a_class_of_one_keeps_its_labe
         assert predicted[119]["label"] == "3"
         found.append(right(predicted[:12], y[:12]))
     assert found[1] == pytest.approx(found[0], abs=10) and found[1] > 50
+
+
+def test_a_new_row_that_equals_a_training_row_gets_the_probe_that_was_fitted_on_all():
+    rng = np.random.default_rng(0)
+    x = rng.integers(3, size=(900, 3))
+    y = rng.integers(2, size=(3, 3, 3))[*x.T]  # only a probe that saw a row can know its label
+    np.savez("t.npz", x_train=x[:400], y_train=y[:400])
+    np.savez("new.npz", x_train=x[400:], y_train=y[400:])
+    np.savez("grown.npz", x_train=x)
+    result = train("train_ssl", "--dataset", "t.npz", "--epochs", 0)
+    said = run("probe", "--checkpoint", "out", "--predict", "new.npz", "--out", "n.csv").stdout
+    assert "without it" not in said and f"of the {result['test_size']} labelled" in said
+    new, grown = predict("new.npz")[0], predict("grown.npz")[0]
+    assert right(new, y[400:]) > 85 and right(grown[400:], y[400:]) == right(new, y[400:])
+    assert right(grown[:400], y[:400]) < 75
+
+
+def test_pictures_that_differ_in_one_pixel_are_not_called_the_same():
+    for i in range(20):
+        Path("spots", "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        image = Image.new("L", (64, 64), 100)
+        image.putpixel((i, 5), 101)
+        image.save(f"spots/{'ab'[i % 2]}/{i}.png")
+    train("train_ssl", "--dataset", "spots", *QUICK, "--epochs", 0)
+    assert "same picture" not in predict("spots")[1]
 
 
 def test_a_picture_in_two_classes_is_named():
