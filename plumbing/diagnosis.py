@@ -93,7 +93,7 @@ def report_noise(dataset: Dataset, args: Namespace) -> None:
     wrong = 1 if args.noise_type == "pair" else len(dataset.classes) - 1  # labels to move to
     if dataset.train.has_labels and args.noise >= (limit := wrong / (wrong + 1)):
         cause = f"from --noise {limit:.3g} on, a wrong label is at least as likely as the true one"
-        warn(f"{cause}, so expect an accuracy at or below chance. Lower --noise")
+        warn(f"{cause}, so the true classes cannot be learnt. Lower --noise")
 
 
 def describe(dataset: Dataset) -> str:
