@@ -23,7 +23,7 @@ def assert_they_learn_alike(**jobs):
     scores = [result.get("linear", result.get("average")) for result in results]
     losses = [log(out)[1]["loss"] for out in jobs]
     assert all(log(out)[1]["loss"] < log(out)[0]["loss"] for out in jobs)
-    assert max(losses) < 1.05 * min(losses) and max(scores) < min(scores) + 10
+    assert max(losses) == pytest.approx(min(losses), rel=0.05) and max(scores) < min(scores) + 10
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
