@@ -5,7 +5,7 @@ import re
 import statistics
 
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT, log, run
 
 import train_ssl
 
@@ -97,16 +97,25 @@ def test_a_gain_is_the_difference_between_stored_runs_of_one_seed(row, column, k
     assert numbers(papers_gain) == pytest.approx(printed)
 
 
-@pytest.mark.parametrize(
-    ("labels", "tau"),
-    [*(("no labels", t) for t in (0, 0.1, 0.5, 1)), ("labels", 0), ("labels", 0.5)],
-)
-def test_a_row_of_cifar100_is_that_of_a_stored_run_and_of_the_paper(labels, tau):
-    flags, column = (SUP, 4) if labels == "labels" else (SSL, 1)
-    keys = "linear", "class_mean", "knn"
-    ours = [mean(key, dataset="cifar100.npz", epochs=100, tau=tau, **flags) for key in keys]
-    papers = [f"{PAPER[table][f'τ = {tau}'][column]:.2f}" for table in ("1", "12")]
-    assert cells_after(f"{labels}, τ = {tau}") == ours + papers
+@pytest.mark.parametrize(("column", "name"), [(0, "CIFAR-10"), (1, "CIFAR-100")])
+def test_the_papers_runs_are_quoted_from_their_results_and_from_the_paper(column, name):
+    linear = []
+    for tau in 0, 0.5:
+        folder = ROOT / f"docs/runs/ssl-{name.lower().replace('-', '')}-tau={tau:.1f}"
+        ours = json.loads((folder / "result.json").read_bytes())
+        assert [entry["epoch"] for entry in log(folder)] == list(range(1, 201))
+        papers = {table: PAPER[table][f"τ = {tau}"][column] for table in ("1", "12")}
+        row = ours["linear"], papers["1"], ours["class_mean"], papers["12"], ours["knn"]
+        assert cells_after(f"{name}, τ = {tau}") == [f"{figure:.2f}" for figure in row]
+        linear.append([f"{figure:.2f}" for figure in row[:2]])
+    ours, papers = zip(*linear, strict=True)
+    assert cells_after(name, (ROOT / "README.md").read_text("utf-8")) == [*ours, " → ".join(papers)]
+
+
+def test_the_time_of_a_step_on_a_gpu_is_that_of_the_stored_log():
+    epochs = log(ROOT / "docs/runs/ssl-cifar10-tau=0.5")
+    milliseconds = 1000 * 2 * 512 / statistics.median(entry["views_per_s"] for entry in epochs)
+    assert f"{milliseconds:.1f} ms" in (ROOT / "docs/performance.md").read_text("utf-8")
 
 
 def test_every_row_of_gains_is_checked():
