@@ -6,6 +6,8 @@ Images must have three channels, so repeat a grey channel three times.
 
 Every sample gets its own random changes. That is why we do not call torchvision's transforms:
 given a batch, they change all of its images in the same way.
+
+The last function, colour_map, is no random view. It gives one domain the colours of another.
 """
 
 import math
@@ -204,3 +206,32 @@ def any_mix(x: Tensor, alpha: float = 0.9, rho: float = 0.1) -> Tensor:
     """DACL+: for each sample, one of the three mixes above."""
     mixes = torch.stack([linear_mix(x, alpha), geometric_mix(x, alpha), binary_mix(x, rho)])
     return mixes[torch.randint(3, [len(x)], device=x.device), torch.arange(len(x), device=x.device)]
+
+
+# ---- Not in the paper: matching colours, for adaptation
+
+
+def colour_map(target: Tensor, source: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function that gives the target's images the colours of the source's.
+
+    It maps every pixel linearly, so that the mean and the 3 x 3 covariance of the target's pixels
+    become the source's. Of all such maps, it moves the colours least (Pitié and Kokaram, 2007).
+    """
+
+    def moments(images: Tensor) -> tuple[Tensor, Tensor]:
+        pixels = images.cpu().transpose(0, 1).flatten(1).double()  # 3 x all pixels
+        return pixels.mean(dim=1), pixels.cov() + 1e-4 * torch.eye(3)  # invertible even for grey
+
+    def power(matrix: Tensor, exponent: float) -> Tensor:
+        values, vectors = torch.linalg.eigh(matrix)
+        return vectors * values**exponent @ vectors.T
+
+    (target_mean, t), (source_mean, s) = moments(target), moments(source)
+    matrix = power(t, -0.5) @ power(power(t, 0.5) @ s @ power(t, 0.5), 0.5) @ power(t, -0.5)
+    shift = source_mean - matrix @ target_mean
+
+    def matched(images: Tensor) -> Tensor:
+        pixels = F.linear(images.movedim(1, 3), matrix.to(images), shift.to(images))
+        return pixels.movedim(3, 1).clamp(0, 1)
+
+    return matched

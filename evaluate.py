@@ -4,8 +4,10 @@ The training scripts call accuracies (B.3, B.6) or transfer (B.4) when they end.
 are in classifiers.py. scoring.scored leaves out repeats, and copies of the training samples.
 """
 
+import math
 import statistics
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,23 +18,25 @@ from torch import Tensor
 
 import classifiers
 import data
+from augment import colour_map
 from classifiers import Classifier, accuracy, class_means, knn, neighbours
 from model import Encoder
 from plumbing import devices, display, scoring
 from plumbing.dataset import Dataset, Split, floats, random_part
 from plumbing.display import live
-from plumbing.domains import sources_and_targets
+from plumbing.domains import part_of_target, sources_and_targets
 from plumbing.errors import Mistake, is_main
 from plumbing.scoring import Seen
 
 KNN_QUERIES = 60_000  # kNN is slow on large data, so it gets at most this many test samples
 BothSplits = tuple[Tensor, Tensor]  # the training samples' features, and the test samples'
+ColourMap = Callable[[Tensor], Tensor]  # changes the colours of a batch of images
 
 # ---- The frozen network, and the classifier that is fitted on it
 
 
 @torch.no_grad()
-def embed(model: Encoder, split: Split) -> Tensor:
+def embed(model: Encoder, split: Split, match: ColourMap | None = None) -> Tensor:
     """The backbone's features of these samples, computed in eval mode and in float32."""
     device = next(model.parameters()).device
     size = devices.evaluation_batch(device, split.x.shape[1:])
@@ -40,7 +44,8 @@ def embed(model: Encoder, split: Split) -> Tensor:
     with model.evaluating():
         for start in range(0, max(len(split), 1), size):
             live(f"computing features: {start:,} of {len(split):,}")
-            f = model.backbone(floats(split.x[start : start + size].to(device)))
+            x = floats(split.x[start : start + size].to(device))
+            f = model.backbone(match(x) if match else x)
             if start == 0:
                 features = f.new_empty(len(split), f.shape[1])
             features[start : start + size] = f
@@ -135,18 +140,20 @@ def score(
 def transfer(
     model: Encoder, domains: dict[str, Dataset], seen: Seen, args: Namespace
 ) -> dict[str, Any]:
-    """Fit a classifier on each source, and test it on every domain that has test labels."""
+    """Fit a classifier on each source, and test it on every domain that has test labels.
+
+    The result's "matched" is not in the paper. It has the figures after match_colours.
+    """
     plan, kind = sources_and_targets(domains, args.source), choose_classifier(model, args)
     all_targets = set().union(*plan.values())
     as_target = {name: scoring.as_target(domains[name]) for name in all_targets}
     f_test = {name: embed(model, test) for name, test in as_target.items() if test.has_labels}
     # The mismatch needs no labels, so it is measured on each target's training samples.
-    f_target = {
-        name: embed(model, random_part(data.all_samples(domains[name]), 10_000))
-        for name in all_targets
-    }
+    samples = {name: random_part(data.all_samples(domains[name]), 10_000) for name in all_targets}
+    f_samples = {name: embed(model, part) for name, part in samples.items()}
 
     found: dict[str, dict] = {"pairs": {}, "sources": {}, "mismatch": {}, "left_out": {}}
+    matched: dict[str, Any] = {"pairs": {}, "mismatch": {}}
     tests = {}
     for source, targets in plan.items():
         if problem := scoring.too_many_classes(domains[source]):
@@ -154,6 +161,9 @@ def transfer(
             continue
         f = embed(model, domains[source].train)
         classify = fit_classifier(kind, model, domains[source], f)
+        maps = {
+            name: match_colours(model, classify, domains[source], domains[name]) for name in targets
+        }
         for name, domain in domains.items():
             pair, test = f"{source}->{name}", domain.test if name == source else as_target[name]
             if domain.leak or not test.has_labels:
@@ -165,20 +175,59 @@ def transfer(
             if not_scored:
                 found["left_out"][pair] = not_scored.total()
                 found.setdefault("not_scored", {})[pair] = dict(not_scored)
-            scores = classify(embed(model, test) if name == source else f_test[name]).cpu()
+            y = test.labels[rows]
             if name == source:
-                found["sources"][source] = accuracy(scores[rows], test.labels[rows])
-            else:
-                found["pairs"][pair] = accuracy(scores[rows], test.labels[rows])
-                tests[name] = describe_test(test.labels[rows])
+                found["sources"][source] = accuracy(classify(embed(model, test)).cpu()[rows], y)
+                continue
+            found["pairs"][pair] = accuracy(classify(f_test[name]).cpu()[rows], y)
+            tests[name] = describe_test(y)
+            if match := maps[name]:
+                matched["pairs"][pair] = accuracy(classify(embed(model, test[rows], match)), y)
         for name in targets:
-            scores = classify(f_target[name])
-            found["mismatch"][f"{source}->{name}"] = mismatch(scores, domains[source].train.labels)
+            pair, y = f"{source}->{name}", domains[source].train.labels
+            found["mismatch"][pair] = mismatch(classify(f_samples[name]), y)
+            if match := maps[name]:
+                scores = classify(embed(model, samples[name], match))
+                matched["mismatch"][pair] = mismatch(scores, y)
 
-    result = {"domains": list(domains), **found}
-    if not tests:
-        return result
-    return result | {"average": round(statistics.mean(found["pairs"].values()), 2), "tests": tests}
+    result = {"domains": list(domains), **with_average(found)}
+    if tests:
+        result["tests"] = tests
+    if matched["mismatch"]:
+        result["matched"] = with_average(matched)
+    return result
+
+
+def with_average(figures: dict[str, Any]) -> dict[str, Any]:
+    pairs = figures["pairs"].values()
+    return figures | ({"average": round(statistics.mean(pairs), 2)} if pairs else {})
+
+
+# ---- Not in the paper: matching a target's colours to the source's
+
+
+def match_colours(
+    model: Encoder, classify: Classifier, source: Dataset, target: Dataset
+) -> ColourMap | None:
+    """The map from the target's colours to the source's, or None for tables.
+
+    A target with more frogs than the source is greener, and should stay so. So we predict the
+    target's classes, and match it to source images that are drawn in the predicted shares. Better
+    colours give better predictions, so we do that three times. No label of the target is read.
+    """
+    if len(source.shape) == 1:
+        return None
+    images, y, r = part_of_target(target, 1000), source.train.labels, len(source.classes)
+    step = math.ceil(source.shape[-1] / 32)  # 32 x 32 pixels of each image are enough
+    target_pixels, source_pixels = (part.x[..., ::step, ::step] for part in (images, source.train))
+    generator, match = torch.Generator().manual_seed(0), None
+    for _ in range(3):
+        predicted = classify(embed(model, images, match)).argmax(dim=1).cpu()
+        counts = predicted.bincount(minlength=r) + 1e-3  # so that the weights are never all 0
+        weights = counts[y] / y.bincount()[y]  # of each source image
+        drawn = torch.multinomial(weights, 1000, replacement=True, generator=generator)
+        match = colour_map(floats(target_pixels), floats(source_pixels[drawn]))
+    return match
 
 
 # ---- Not in the paper: further figures, and a picture

@@ -18,12 +18,13 @@ from torch import Tensor
 
 import classifiers
 import data
-from evaluate import choose_classifier, embed, fit_classifier, score, transfer
+from evaluate import choose_classifier, embed, fit_classifier, match_colours, score, transfer
 from model import BASELINES, Encoder, build
 from plumbing import checkpoints, copies, devices, display, probe_io, scoring, weights
 from plumbing.dataset import Dataset, Split, checksum, union
 from plumbing.display import live
-from plumbing.errors import Mistake, is_main, launch, say, warn
+from plumbing.domains import closest
+from plumbing.errors import Mistake, is_main, launch, one_line, say, warn
 from plumbing.scoring import Seen
 
 # ---- A run's network and its data
@@ -119,10 +120,11 @@ def training_rows(train: Split, new: Split) -> Tensor:
     return rows
 
 
-def predict(
-    model: Encoder, dataset: Dataset, seen: Seen, kind: str, args: Namespace
-) -> dict[str, list]:
-    """Fit this kind of classifier on the data set, and write --predict's labels into --out."""
+def predict(model: Encoder, run: Reopened, kind: str, args: Namespace) -> dict[str, list]:
+    """Fit this kind of classifier on the run's data, and write --predict's labels into --out."""
+    dataset, domains, seen, _ = run
+    if domains:
+        dataset = probe_io.source_of(domains, args.source)
     if dataset.train.y is None:
         raise Mistake("--predict needs labels to learn from: give a --dataset that has some")
     if problem := scoring.too_many_classes(dataset):
@@ -131,8 +133,18 @@ def predict(
     f = embed(model, dataset.train)
     classify = fit_classifier(kind, model, dataset, f)
     live("")
+
+    # In adaptation, new images take the colour map of their domain. They cannot give a map of
+    # their own, since they may be one picture, or all of one class.
+    match = None
+    if domains and len(dataset.shape) > 1:
+        name = closest(new, domains)
+        if domains[name] is not dataset:
+            match = match_colours(model, classify, dataset, domains[name])
+        action = "we match them to the source's" if match else "they stay as they are"
+        say(f"these images have the colours of the domain {one_line(name)}, so {action}")
     confidence, labels = probe_io.in_blocks(
-        new, lambda block: probabilities(classify(embed(model, block)), kind)
+        new, lambda block: probabilities(classify(embed(model, block, match)), kind)
     )
 
     # A classifier can memorise the labels that it was fitted on, also the wrong ones. The linear
@@ -178,16 +190,16 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = probe_io.combine(checkpoint, given)
     model.to(device, memory_format=devices.layout(device))  # type: ignore[call-overload]
     as_domains = bool(args.domains) and not given.dataset
-    dataset, domains, seen, is_own = reopen(checkpoint, args, as_domains)
+    run = reopen(checkpoint, args, as_domains)
+    dataset, domains, seen, is_own = run
     kind = choose_classifier(model, args, is_own)
 
     # ---- Predict or evaluate, and export
     result: dict[str, Any] = {}
     features = None
     if given.predict:
-        labelled = probe_io.source_of(domains, args.source) if domains else dataset
         args.out = Path(given.out).expanduser()
-        result = predict(model, labelled, seen, kind, args)
+        result = predict(model, run, kind, args)
     elif domains:
         result = transfer(model, domains, seen, args)
     elif dataset.testable:
@@ -196,7 +208,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         features = embed(model, dataset.train), embed(model, dataset.test)
         result = score(model, dataset, features, seen, kind)
     if not given.predict and (result or not given.export):
-        display.report(result)
+        display.report(result, args.loss)
 
     if given.export:
         f, f_test = features or (embed(model, dataset.train), embed(model, dataset.test))

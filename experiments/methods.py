@@ -31,6 +31,8 @@ def read_run(folder: Path) -> Result:
     if "average" in run:  # adaptation
         scores = {pair.replace("->", " → "): x for pair, x in display.accuracies(run).items()}
         scores["average of the targets"] = run["average"]
+        if "matched" in run:
+            scores["average, colours matched"] = run["matched"]["average"]
     log = folder / "log.jsonl"
     lines = log.read_bytes().splitlines() if log.exists() else []
     return run | {

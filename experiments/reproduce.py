@@ -160,9 +160,10 @@ def cell_text(seeds: list[list[results.Result]], keys: list[str]) -> str:
     return text + (" (stale)" if runs and runs[0]["stale"] else "")
 
 
-def report(grid: Table, cells: Cells, found: dict[str, results.Result], args: Namespace) -> str:
-    printed = json.loads((ROOT / "experiments" / "paper.json").read_bytes())
-    paper = printed.get(args.table, {}) if args.scale == "paper" else {}
+def table_text(
+    grid: Table, cells: Cells, found: dict[str, results.Result], paper: dict[str, list[float]]
+) -> str:
+    """The table in Markdown. paper has the figures to show beside ours, for each row."""
     rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
     parts = {column: [column] for column in columns}  # a heading, and the columns that it averages
     if grid.average:
@@ -179,13 +180,22 @@ def report(grid: Table, cells: Cells, found: dict[str, results.Result], args: Na
             if row in paper:
                 text += f" (paper {paper[row][[*grid.columns, 'average'].index(column)]:.2f})"
             lines[-1].append(text)
+    return results.markdown(lines)
 
+
+def report(grid: Table, cells: Cells, found: dict[str, results.Result], args: Namespace) -> str:
+    printed = json.loads((ROOT / "experiments" / "paper.json").read_bytes())
+    paper = printed.get(args.table, {}) if args.scale == "paper" else {}
     name = f"Table {args.table}" if args.table in printed else args.table
     is_small = args.scale == "laptop" or args.table.endswith("-fast")
     title = f"**{name}, {'laptop' if is_small else 'full'} scale: {grid.title}**"
     if extra := shlex.join(word for word in args.extra if word != "--overwrite"):
         title += f" with {results.escaped(extra)}, unless a label says otherwise"
-    return f"{title}\n\n{results.markdown(lines)} Seeds: {', '.join(map(str, args.seed))}."
+    parts = [title, table_text(grid, cells, found, paper)]
+    if matched := {out: run | run["matched"] for out, run in found.items() if "matched" in run}:
+        parts.append("**With the colours matched to the source's (not in the paper)**")
+        parts.append(table_text(grid, cells, matched, paper={}))
+    return "\n\n".join(parts) + f" Seeds: {', '.join(map(str, args.seed))}."
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -66,18 +66,19 @@ def epoch_line(entry: dict[str, float], epochs: int, left: float) -> str:
 # ---- A result
 
 
-def report(result: dict[str, Any]) -> None:
-    """Print a result, and warn if its adaptation has failed."""
+def report(result: dict[str, Any], loss: str) -> None:
+    """Print the result of a run with this --loss, and warn if its adaptation has failed."""
     say(summary(result))
-    for pair, mismatch in result.get("mismatch", {}).items():
-        is_refuted = result["pairs"].get(pair, 0) > 100 * (1 - mismatch)  # by the target's labels
+    figures = result.get("matched", result)
+    other = "pre-training" if loss == "ce" else "the source-only baseline, --loss ce"
+    for pair, mismatch in figures.get("mismatch", {}).items():
+        is_refuted = figures["pairs"].get(pair, 0) > 100 * (1 - mismatch)  # by the target's labels
         if mismatch > LARGE_MISMATCH and not is_refuted:
             mismatch = round(mismatch, 2)
             warn(
                 f"{pair} has a mismatch of {mismatch:.2f}. If each class is as common in the target"
                 f" as in the source, at least {mismatch:.0%} of the predictions are wrong. Try more"
-                " --epochs, --recipe fast, or views that make the domains look alike, and compare"
-                " pre-training with the source-only baseline, --loss ce"
+                f" --epochs, views that make the domains look alike, or {other}"
             )
 
 
@@ -117,11 +118,13 @@ def left_out(count: int, causes: dict[str, int]) -> str:
 
 def transfer_summary(result: dict[str, Any]) -> str:
     """The accuracies of an adaptation run, its mismatches, and the domains without an accuracy."""
-    lines = [transfer_table(result)] if accuracies(result) else []
-    if mismatches := result.get("mismatch"):
-        values = ", ".join(f"{one_line(pair)} {value:.2f}" for pair, value in mismatches.items())
-        meaning = "how far the predicted classes' shares are from the source's; 0 is best"
-        lines.append(f"mismatch: {values} ({meaning})")
+    lines = ["test accuracy, in percent:"] if accuracies(result) else []
+    lines += transfer_figures(result)
+    if result.get("mismatch"):
+        lines[-1] += " (how far the predicted classes' shares are from the source's; 0 is best)"
+    if "matched" in result:
+        lines.append("with the colours matched to the source's, which is what --predict gives:")
+        lines += transfer_figures(result | result["matched"] | {"tests": {}})
     names, problems = result.get("domains", []), result.get("no_accuracy", {})
     lines += [f"{one_line(pair)} has no accuracy: {text}" for pair, text in problems.items()]
     cells = accuracies(result) | problems
@@ -140,7 +143,8 @@ def accuracies(result: dict[str, Any]) -> dict[str, float]:
     return result["pairs"] | own
 
 
-def transfer_table(result: dict[str, Any]) -> str:
+def transfer_figures(result: dict[str, Any]) -> list[str]:
+    """The lines of the table of accuracies, of their average, and of the mismatches."""
     pairs, names = accuracies(result), result["domains"]
     rows = [["source \\ target", *map(one_line, names)]]
     for source in names:
@@ -148,12 +152,15 @@ def transfer_table(result: dict[str, Any]) -> str:
         if any(cell is not None for cell in cells):
             rows.append([one_line(source), *("-" if c is None else f"{c:.2f}" for c in cells)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows] if pairs else []
     if "average" in result:
         tests = result.get("tests", {})
         sizes = "".join(sample_count(test, f"{one_line(name)}: ") for name, test in tests.items())
         lines.append(f"average {result['average']:.2f}% on the targets{sizes}")
-    return "\n".join(["test accuracy, in percent:", *lines])
+    if mismatches := result.get("mismatch"):
+        values = ", ".join(f"{one_line(pair)} {value:.2f}" for pair, value in mismatches.items())
+        lines.append(f"mismatch: {values}")
+    return lines
 
 
 # ---- Pictures

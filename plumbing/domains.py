@@ -1,9 +1,15 @@
-"""The domains of an adaptation run: their short names, and one numbering for their classes."""
+"""The domains of an adaptation run: their names, their classes, and their images' colours."""
 
+import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
-from plumbing.dataset import Dataset, with_classes
+import numpy as np
+import torch
+
+from plumbing.copies import THUMBNAIL, colours_of, keys_of
+from plumbing.dataset import Dataset, Split, join, random_part, with_classes
 from plumbing.errors import Mistake, some
 
 
@@ -69,3 +75,32 @@ def sources_and_targets(domains: dict[str, Dataset], source: str | None) -> dict
         lacking = source or " or ".join(domains)
         raise Mistake(f"--domains needs a source with training labels; there are none in {lacking}")
     return plan
+
+
+def part_of_target(target: Dataset, most: int) -> Split:
+    """At most this many of a target's images, chosen by their hashes and never by their labels.
+
+    If we held out its test split, the labels chose that split. So we undo it here.
+    """
+    splits = [target.train, target.unlabelled, target.test if target.held_out else None]
+    images = join([split for split in splits if split])
+    return replace(images[np.argsort(keys_of(images))[:most]], y=None)
+
+
+def closest(new: Split, domains: dict[str, Dataset]) -> str:
+    """The domain whose colours are closest to those of the new images.
+
+    We compare each new image with the domain's most similar image, and not with its average.
+    So a single picture, or a folder of one class, finds its domain too.
+    """
+
+    def colours(split: Split) -> torch.Tensor:
+        step = math.ceil(split.x.shape[-1] / THUMBNAIL)
+        return torch.from_numpy(colours_of(split.x[..., ::step, ::step].numpy()))
+
+    asked, distance = colours(random_part(new, 100)), {}
+    for name, domain in domains.items():
+        splits = filter(None, [domain.train, domain.unlabelled, domain.test])
+        known = torch.cat([colours(split) for split in splits])
+        distance[name] = torch.cdist(asked, known, p=1).amin(dim=1).mean().item()
+    return min(distance, key=distance.__getitem__)

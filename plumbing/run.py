@@ -148,7 +148,7 @@ class Run:
             is_same_data = result["data_checksum"] in (None, self.dataset.as_loaded)
             if is_same_data and not edits.edited(result["code"], self.code):  # else evaluate again
                 self.result = result
-                display.report(result)
+                display.report(result, self.args.loss)
                 say(f"this run was already finished; its files are in {self.out}")
                 return
         resuming.load(self.state, saved)
@@ -349,6 +349,6 @@ class Run:
         }
         with atomic(self.out / "result.json") as file:
             file.write(json.dumps(self.result, indent=1).encode() + b"\n")
-        display.report(self.result)
+        display.report(self.result, self.args.loss)
         say(f"checkpoint.pt, log.jsonl, result.json and the pictures are in {self.out}")
         return self.result
