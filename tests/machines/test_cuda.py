@@ -20,7 +20,8 @@ def assert_they_learn_alike(**jobs):
     for done in [finish(job) for job in jobs.values()]:
         assert done.returncode == 0 and "| cuda" in done.stdout, done.stderr
     results = [json.loads(Path(out, "result.json").read_text()) for out in jobs]
-    scores = [result.get("linear", result.get("average")) for result in results]
+    # After two epochs, the accuracy on a target depends too much on the random views.
+    scores = [result.get("linear") or min(result["sources"].values()) for result in results]
     losses = [log(out)[1]["loss"] for out in jobs]
     assert all(log(out)[1]["loss"] < log(out)[0]["loss"] for out in jobs)
     assert max(losses) == pytest.approx(min(losses), rel=0.05) and max(scores) < min(scores) + 10
