@@ -331,8 +331,14 @@ class Features(nn.Module):
         self.backbone, self.shape, self.ranges = backbone, shape, ranges
 
     def train(self, mode: bool = True) -> "Features":
-        """A frozen encoder stays in eval mode, so that BatchNorm's statistics do not change."""
-        return super().train(mode and any(weight.requires_grad for weight in self.parameters()))
+        """A frozen encoder stays in eval mode, so that BatchNorm's statistics do not change.
+
+        If they have been reset, as torch's update_bn does, they must be measured again.
+        """
+        means = [mean for name, mean in self.named_buffers() if name.endswith("running_mean")]
+        are_reset = bool(means) and not any(mean.any() for mean in means)
+        is_frozen = not any(weight.requires_grad for weight in self.parameters())
+        return super().train(mode and (are_reset or not is_frozen))
 
     def forward(self, samples: Any) -> Tensor:
         if self.ranges is not None:

@@ -24,7 +24,7 @@ from PIL import Image
 import model
 
 PAGE = (ROOT / "docs/your-code.md").read_text("utf-8")
-SEARCH, OWN_LOOP = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+SEARCH, _, OWN_LOOP = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 
 
 def export(*flags):
@@ -137,3 +137,12 @@ def test_a_resnet_50_goes_back_into_torchvision_and_a_backbone_can_be_exported()
     theirs.fc = torch.nn.Identity()
     torch.testing.assert_close(theirs(encoder.backbone[0](x)), encoder(x))
     torch.testing.assert_close(torch.export.export(encoder.backbone, (x,)).module()(x), encoder(x))
+
+
+def test_update_bn_measures_a_frozen_encoders_statistics_and_leaves_it_frozen():
+    train("train_ssl", *on_images("train_ssl"))
+    encoder, x = model.load("out"), torch.rand(8, 3, 16, 16)
+    torch.optim.swa_utils.update_bn([x], encoder)
+    place, norm = next((i, m) for i, m in enumerate(encoder.backbone) if hasattr(m, "running_mean"))
+    torch.testing.assert_close(norm.running_mean, encoder.backbone[:place](x).mean(dim=(0, 2, 3)))
+    assert not encoder.training and not encoder.train().training
