@@ -5,6 +5,7 @@ A recipe leaves some defaults open for your own data. your_data.py chooses them.
 
 import os
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -233,14 +234,25 @@ def locate(name: str) -> str:
     return name if name in NAMES else diagnosis.data_path(name, NAMES)
 
 
-def load(name: str, args: Namespace, like: Scaling | None = None, title: str = "") -> Dataset:
+def load(
+    name: str,
+    args: Namespace,
+    like: Scaling | None = None,
+    title: str = "",
+    taught: Sequence[str] = (),
+) -> Dataset:
     """Read a data set, print what it holds, and warn of anything that looks wrong."""
-    dataset = diagnosis.examined(read(name, args, like), name, title)
+    dataset = diagnosis.examined(read(name, args, like, taught), name, title)
     return replace(dataset, as_loaded=checksum_with_test_labels(dataset))
 
 
-def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
-    """A data set in the CPU's memory. It is scaled as like says, or else as args says."""
+def read(
+    name: str, args: Namespace, like: Scaling | None = None, taught: Sequence[str] = ()
+) -> Dataset:
+    """A data set in the CPU's memory. It is scaled as like says, or else as args says.
+
+    For a target, taught has the source's classes. Its test split may have any of them.
+    """
     root, size, limit = Path(os.path.expanduser(args.data_dir)), args.image_size, args.limit
     scaling = like or args._scaling
     if name in DEMOS:
@@ -250,7 +262,7 @@ def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
     if name in downloads.SOURCES:  # torchvision's
         return arrays.build(name, downloads.fetch(name, root), size, limit)
     if name not in NAMES and Path(name).is_file():  # the user's .npz
-        return arrays.read(Path(name), size, limit, scaling)
+        return arrays.read(Path(name), size, limit, scaling, taught)
 
     # The other data sets are folders of image files.
     held_out = None
@@ -267,7 +279,7 @@ def read(name: str, args: Namespace, like: Scaling | None = None) -> Dataset:
         folder = Path(name)
         folders.keep_out(folder, {"--data-dir": str(root), "--out": args.out})
         look = partial(images.look_at, folder, size=size, limit=limit, data_dir=root)
-        train, test, classes, held_out = folders.layout(folder, look)
+        train, test, classes, held_out = folders.layout(folder, look, taught)
     dataset = images.read(
         name,
         folder,
@@ -299,6 +311,7 @@ def labelled_samples(dataset: Dataset) -> Split:
 
 def locate_domains(names: list[str], source: str | None) -> tuple[list[str], str | None]:
     """Check --domains and --source. A group's name, such as "digits", becomes its domains."""
+    domains.check_folders([name for name in names if name not in NAMES], len(names))
     paths = [locate(name) for name in names]
     if len(paths) == 1:
         paths = DOMAINS.get(paths[0], paths)
@@ -309,16 +322,20 @@ def load_domains(args: Namespace) -> dict[str, Dataset]:
     """The data sets of --domains by their short names, scaled alike and with the same classes."""
     paths = dict(zip(domains.domain_names(args.domains), args.domains, strict=True))
     loaded, like = {}, None
+    taught: list[str] = []
     # Load the source first. If the domains are tables, its ranges then scale them all.
     for name in sorted(paths, key=lambda name: name != args.source):
-        loaded[name] = load(paths[name], args, like, title=f"{name}: ")
+        loaded[name] = load(paths[name], args, like, title=f"{name}: ", taught=taught)
+        if name == args.source:
+            taught = loaded[name].classes
         if loaded[name].ranges is not None:
             like = Scaling(loaded[name].ranges, white=0)
     # Images of over 8 bits must share one value for white, so load any darker domain again.
     white = max(domain.white for domain in loaded.values())
     for name in paths:
         if 0 < loaded[name].white < white:
-            loaded[name] = load(paths[name], args, Scaling(None, white), title=f"{name}, again: ")
+            like = Scaling(None, white)
+            loaded[name] = load(paths[name], args, like, title=f"{name}, again: ", taught=taught)
     of_all = sum(domain.as_loaded for domain in loaded.values())
     in_order = {name: replace(loaded[name], as_loaded=of_all) for name in paths}
     return domains.match_classes(in_order, args.source)

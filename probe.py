@@ -214,7 +214,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         f, f_test = features or (embed(model, dataset.train), embed(model, dataset.test))
         if dataset.unlabelled:
             f = torch.cat([f, embed(model, dataset.unlabelled)])
-        probe_io.export(Path(given.export).expanduser(), dataset, f, f_test)
+        parts = list(domains.values()) or [dataset]
+        probe_io.export(Path(given.export).expanduser(), parts, f, f_test)
     return result
 
 

@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -135,7 +135,13 @@ def is_table(name: str) -> bool:
     return path.is_absolute() and path.is_file() and len(shapes(path)["x_train"]) == 2
 
 
-def read(path: Path, size: int, limit: int | None, scaling: Scaling | None = None) -> Dataset:
+def read(
+    path: Path,
+    size: int,
+    limit: int | None,
+    scaling: Scaling | None = None,
+    taught: Sequence[str] = (),
+) -> Dataset:
     found = shapes(path)
     if unused := [key for key in found if key not in KEYS and not key.startswith(EXPORTED)]:
         warn(f"{path}: ignoring {', '.join(unused)}; the names we read are {', '.join(KEYS)}")
@@ -143,7 +149,7 @@ def read(path: Path, size: int, limit: int | None, scaling: Scaling | None = Non
         warn(f"{path}: {doubt}")
     count = min(found["x_train"][0], limit or math.inf) + found.get("x_test", (0,))[0]
     check_size(str(path), int(count), sample_shape(found, size))
-    return build(str(path), load(path), size, limit, scaling)
+    return build(str(path), load(path), size, limit, scaling, taught)
 
 
 def load(path: Path) -> dict[str, np.ndarray]:
@@ -157,6 +163,7 @@ def build(
     size: int,
     limit: int | None,
     scaling: Scaling | None = None,
+    taught: Sequence[str] = (),
 ) -> Dataset:
     """The data set in these arrays. A table takes the ranges of scaling, or else its own."""
     check_values(source, arrays)
@@ -167,7 +174,9 @@ def build(
             y = None if y is None else plain_labels(source, f"y_{split}", y)
             listings[split] = Listing(np.arange(len(x)), y)
     blank = blank_labels(source, [part.y for part in listings.values() if part.y is not None])
-    train, test, classes = number_classes(source, listings["train"], listings.get("test"), blank)
+    train, test, classes = number_classes(
+        source, listings["train"], listings.get("test"), blank, taught
+    )
     x_train, held_out = arrays["x_train"], None
     counters = row_numbers(x_train) if x_train.ndim == 2 else []
     if "test" not in listings and classes:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,20 @@ def domain_names(paths: list[str]) -> list[str]:
                 places.add(len(os.path.commonprefix([path.parts[::-1], other.parts[::-1]])))
         names.append("-".join(path.parts[-1 - i] for i in sorted(places)[::-1]) or path.stem)
     return names
+
+
+def check_folders(names: list[str], count: int) -> None:
+    """Refuse a folder of domains that is given whole, or with its stray files, as by bench/*.
+
+    names are the user's own among the count domains.
+    """
+    paths = [Path(os.path.expanduser(name)) for name in names]
+    folders = [path for path in paths if path.is_dir()]
+    strays = [path for path in paths if path.is_file() and path.suffix.lower() != ".npz"]
+    if folders and (strays or count == 1):
+        cause = f"{strays[0]} is no domain" if strays else "adaptation needs two or more domains"
+        parent = shlex.quote(str(strays[0].parent if strays else folders[0]))
+        raise Mistake(f"{cause}. If each folder in {parent} is one, give --domains {parent}/*/")
 
 
 def source_name(paths: list[str], source: str | None) -> str | None:

@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -100,8 +100,8 @@ def unwrap(names: list[str], folder: str = "") -> str:
     return posixpath.join(folder, *common, "") if 2 * sum(deeper) > len(deeper) else folder
 
 
-def layout(root: Path, look: Look) -> Layout:
-    """A user's folder, by the rules in docs/data.md."""
+def layout(root: Path, look: Look, taught: Sequence[str] = ()) -> Layout:
+    """A user's folder, by the rules in docs/data.md. number_classes explains taught."""
     files = pictures(root)
     top = unwrap(files)  # this and the other folders below are relative to root
     train_folder, test_folders = split_folders(root, top)
@@ -142,11 +142,11 @@ def layout(root: Path, look: Look) -> Layout:
     y = None if train.y is None else np.array([*train.y, *[""] * len(unlabelled)])
     train = Listing(np.array([*train.ids, *unlabelled]), y)
     if usable or len(classes) < 2:
-        return *number_classes(str(root), train, usable.get(test_folder)), None
-    return hold_out(root, inner, train, look)
+        return *number_classes(str(root), train, usable.get(test_folder), taught=taught), None
+    return hold_out(root, inner, train, look, taught)
 
 
-def hold_out(root: Path, inner: str, files: Listing, look: Look) -> Layout:
+def hold_out(root: Path, inner: str, files: Listing, look: Look, taught: Sequence[str]) -> Layout:
     """layout's result for class folders without a test folder. They lie in root/inner."""
     assert files.y is not None
     paths = [name.removeprefix(inner) for name in files.ids.tolist()]
@@ -156,7 +156,7 @@ def hold_out(root: Path, inner: str, files: Listing, look: Look) -> Layout:
         if unused := some([word for word in TEST if word != tests[0] and word in lower]):
             warn(f"{root}: a class's {unused} is not used; we test on its {tests[0]}")
         train, test = files[~np.isin(lower, TEST)], files[lower == tests[0]]
-        return *number_classes(str(root), train, test), None
+        return *number_classes(str(root), train, test, taught=taught), None
 
     files, _, classes = number_classes(str(root), files, None)
     if files.y is None:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from plumbing import arrays, checkpoints, copies, diagnosis, flags, folders, images, scoring
-from plumbing.dataset import Dataset, Listing, Scaling, Split, check_size, checksum, join, union
+from plumbing.dataset import Dataset, Listing, Scaling, Split, check_size, checksum, union
 from plumbing.display import left_out
 from plumbing.domains import sources_and_targets
 from plumbing.errors import Mistake, one_line, say, some, warn
@@ -337,22 +337,29 @@ def write_csv(path: Path, columns: dict[str, list]) -> None:
         text.detach()  # writes what is left, and leaves the file open
 
 
-def export(path: Path, dataset: Dataset, f_train: Tensor, f_test: Tensor) -> None:
-    """Write the features as an .npz. In f_train, any unlabelled samples follow the labelled."""
-    names = np.array(dataset.classes)
+def export(path: Path, parts: list[Dataset], f_train: Tensor, f_test: Tensor) -> None:
+    """Write the features of a data set, or of an adaptation run's domains, as an .npz.
+
+    f_train has the rows of each part's train, and then those of each part's unlabelled.
+    """
+    train = [part.train for part in parts] + [part.unlabelled for part in parts if part.unlabelled]
+    test = [part.test for part in parts if part.test]
+    names = np.array(max((part.classes for part in parts), key=len))
     if all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names):
         names = np.array([int(name) for name in names]) if names.itemsize <= 4 * 18 else names
-    content, train = {}, dataset.train
-    if rest := dataset.unlabelled:
+    if any(split.y is None for split in train + test):
         numbers = names.dtype.kind == "i" and names.min() >= 0 and names.max() > 1
         names = np.array([*names, -1 if numbers else ""])  # what --dataset reads as no label
-        train = join([train, Split(rest.x, torch.full((len(rest),), -1), rest.ids)])
-    for key, split, features in ("train", train, f_train), ("test", dataset.test, f_test):
-        if len(split) > 0:
+
+    content = {}
+    for key, splits, features in ("train", train, f_train), ("test", test, f_test):
+        if splits:
+            ids = np.concatenate([split.ids for split in splits])
             content[f"x_{key}"] = features.cpu().numpy()
-            content[f"{'files' if split.ids.dtype.kind == 'U' else 'rows'}_{key}"] = split.ids
-            if split.y is not None:
-                content[f"y_{key}"] = names[split.y.numpy()]
+            content[f"{'files' if ids.dtype.kind == 'U' else 'rows'}_{key}"] = ids
+        if any(split.has_labels for split in splits):
+            y = [np.full(len(split), -1) if split.y is None else split.y for split in splits]
+            content[f"y_{key}"] = names[np.concatenate(y)]
     with atomic(path, replace=False) as file:
         np.savez(file, **content)  # type: ignore[arg-type]
     say(f"{len(f_train):,} + {len(f_test):,} rows are in {path}, as {', '.join(content)}")

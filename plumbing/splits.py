@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -15,9 +16,16 @@ from plumbing.scoring import NO_CLASS, takes_most_of_a_class
 
 
 def number_classes(
-    source: str, train: Listing, test: Listing | None, blank: tuple[str, ...] = ("",)
+    source: str,
+    train: Listing,
+    test: Listing | None,
+    blank: tuple[str, ...] = ("",),
+    taught: Sequence[str] = (),
 ) -> tuple[Listing, Listing, list[str]]:
-    """Turn labels into class numbers, and blank labels into -1."""
+    """Turn labels into class numbers, and blank labels into -1.
+
+    A test sample stays if its class is among the training labels, or is taught by another domain.
+    """
 
     def names(listing: Listing | None) -> list[str]:
         found = np.unique([] if listing is None or listing.y is None else listing.y)
@@ -32,6 +40,8 @@ def number_classes(
     if len(classes) == 1:
         warn(f"{source} has only one class, {classes[0]}, so it counts as unlabelled")
     if len(classes) > 1:
+        if (set(tested) - set(classes)) & set(taught):
+            classes = list(dict.fromkeys([*taught, *classes]))
         train = numbered(train, classes)
     else:  # test labels alone can still score a target domain
         train, classes = Listing(train.ids), tested if len(tested) > 1 else []

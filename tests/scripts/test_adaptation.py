@@ -10,6 +10,7 @@ from helpers import QUICK, on_images, refusal, run, save_folder, save_images, te
 
 import evaluate
 import train_uda
+from plumbing import display
 from plumbing.flags import settings
 
 
@@ -39,7 +40,7 @@ def test_a_source_is_scored_on_its_own_test_split_and_a_good_run_gets_no_warning
     # Both domains have the same test images, so a source scores alike on both.
     assert result["sources"] == {"a": result["pairs"]["a->b"], "b": result["pairs"]["b->a"]}
     assert list(result["mismatch"]) == ["a->b", "b->a"] and done.stderr == ""
-    assert " -" not in done.stdout.split("test accuracy")[1]
+    assert "-" not in done.stdout.split("test accuracy")[1].split()
 
 
 def test_a_target_without_labels_gets_a_mismatch_and_is_named():
@@ -83,3 +84,47 @@ def test_the_recipe_of_init_takes_the_place_of_the_demos():
     train("train_ssl", *on_images("train_ssl"), "--epochs", 0)
     args = train_uda.parse_args(["--init", "out"])
     assert (args.recipe, args.optimizer, args.blur) == ("paper", "sgd", True)
+
+
+@pytest.mark.parametrize("layout", ["npz", "train/{}", "{}/train"])
+def test_a_targets_test_split_may_have_classes_that_only_the_source_teaches(layout):
+    source = save_folder("a", dict.fromkeys("0123", 8))
+    if layout == "npz":
+        x, y = textures(32, seed=1)
+        target = save_images("b.npz", x_train=x[y > 1], y_train=y[y > 1])
+    else:
+        tests = {layout.replace("train", "test").format(name): 10 for name in "0123"}
+        target = save_folder("b", {layout.format(name): 8 for name in "23"} | tests)
+    flags = ["--domains", target, source, "--source", "a", "--loss", "ce", "--flip", *QUICK]
+    assert "left out" not in run("train_uda", *flags, "--out", "out").stderr
+    result = train("train_uda", *flags)
+    assert result["tests"]["b"]["test_size"] == 40 and result["classes"] == list("0123")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_export_keeps_the_sources_labels_beside_a_target_without_any(order):
+    np.savez("new.npz", x_train=textures(24, seed=1)[0])
+    domains = [save_images("a.npz", 32), "new.npz"][::order]
+    train("train_uda", "--domains", *domains, *QUICK, "--epochs", 0)
+    run("probe", "--checkpoint", "out", "--export", "f.npz")
+    exported = np.load("f.npz")
+    first, second = [[0, 1, 2, 3] * 8, [-1] * 24][::order]
+    assert exported["y_train"].tolist() == first + second and len(exported["x_train"]) == 56
+    assert exported["y_test"].tolist() == [0, 1, 2, 3] * 10
+
+
+@pytest.mark.parametrize(
+    ("loss", "advised", "done"),
+    [("ce", "pre-training", "--loss ce"), ("spectral", "--loss ce", "pre")],
+)
+def test_a_large_mismatch_advises_the_method_that_was_not_used(loss, advised, done, capsys):
+    display.report({"pairs": {}, "mismatch": {"a->b": 0.6}, "domains": ["a", "b"]}, loss)
+    advice = capsys.readouterr().err.partition("Try")[2]
+    assert advised in advice and done not in advice and "--recipe" not in advice
+
+
+@pytest.mark.parametrize("flags", ["--dataset bench", "--domains bench/a bench/b bench/list.csv"])
+def test_a_folder_of_domains_gets_the_command_that_names_its_folders(flags):
+    save_folder("bench", {"a/x0": 4, "b/x0": 4})
+    Path("bench/list.csv").write_text("file,label")
+    assert "--domains bench/*/" in refusal("train_uda", *flags.split())
