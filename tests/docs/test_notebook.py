@@ -7,12 +7,14 @@ import inspect
 import io
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import ROOT
+from helpers import ROOT, textures
+from PIL import Image
 
 import classifiers
 import specl
@@ -84,6 +86,19 @@ def test_one_word_swaps_in_colour_images_of_another_size_and_other_classes():
     swapped = CODE | {"data": CODE["data"].replace("FashionMNIST", "CIFAR10")}
     kernel, _ = run(CODE, swapped)
     assert kernel["x_train"].shape[1:] == (3, 32, 32) and kernel["CLASSES"] == 3
+
+
+def test_its_instructions_give_class_folders_of_mixed_sizes_a_test_split_of_their_own():
+    for i, (image, label) in enumerate(zip(*textures(40), strict=True)):
+        Path(f"photos/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).resize((20 + i, 50 - i)).save(f"photos/{label}/{i}.png")
+    lines = re.search(r"```python\n(resize.*?)```", "".join(CELLS[-1]["source"]), re.S)[1]
+    edited = CODE | {"data": re.sub(r"train_set = .*\ntest_set = .*\n", lines, CODE["data"])}
+    kernel, _ = run(CODE, edited)
+    x = torch.cat([kernel["x_train"], kernel["x_test"]])
+    assert len(x.unique(dim=0)) == len(x) == 40 and len(kernel["x_test"]) == 8
+    again, _ = run(["settings", "data"], edited)
+    assert torch.equal(again["x_train"], kernel["x_train"]) and kernel["CLASSES"] == 4
 
 
 @pytest.mark.parametrize("labels", [None, torch.tensor([0, 0, 0, 0, 1, 1, 1, 2, 5])])
