@@ -4,6 +4,7 @@ settings combines the recipe, what the run inherits, and the flags that were giv
 then chooses the defaults that depend on the samples, and tests the views.
 """
 
+import inspect
 import math
 from argparse import Namespace
 from pathlib import Path
@@ -33,8 +34,12 @@ CHANGES = ["recolour", "flip"]  # the parts of a view that can erase a label
 def settings(
     script: str, parser: flags.Parser, given: Namespace, recipe: flags.Recipe
 ) -> Namespace:
-    """A run's flags. A given flag wins over an inherited value, which wins over the recipe's."""
-    args = flags.resolve(script, parser, given, recipe)
+    """A run's flags. A given flag wins over an inherited value, which wins over the recipe's.
+
+    script names the task, such as "train_ssl". The file that calls us may be a student's copy.
+    """
+    file = Path(inspect.stack(context=0)[1].filename)
+    args = flags.resolve(script, file, parser, given, recipe)
     args._inherited, args._scaling = inheritance(args, given)
     for name, value in args._inherited.items():
         is_left_to_the_test = name in CHANGES and getattr(args, name) is None

@@ -9,7 +9,7 @@ from typing import Any
 import data
 from experiments import results
 from experiments.results import MEASURES, Result, can_average
-from plumbing import display, flags
+from plumbing import display, edits, flags
 from plumbing.errors import Mistake, one_line, warn
 
 Methods = dict[str, list[Result]]  # a name, and the runs that differ only in their seed
@@ -27,6 +27,7 @@ def read_run(folder: Path) -> Result:
         defaults = flags.settings(importlib.import_module(args.script).parse_args([]))
         defaults |= data.recipe(args.dataset, choice=args.recipe)
         run["chosen"] = [key for key in settings if settings[key] != defaults.get(key)]
+    settings["script"] = Path(edits.made_by(run)).stem  # a student's copy gets a row of its own
     scores = {name: run[key] for key, name in MEASURES.items() if key in run}
     if "average" in run:  # adaptation
         scores = {pair.replace("->", " → "): x for pair, x in display.accuracies(run).items()}

@@ -57,6 +57,12 @@ def is_stale(then: Record) -> bool:
     return False
 
 
+def made_by(run: dict[str, Any]) -> str:
+    """The name of the script's file that made this checkpoint or result, such as train_mine.py."""
+    has_files = len(run["code"]) > 1
+    return Path(script_of(run["code"])).name if has_files else f"{run['args']['script']}.py"
+
+
 def script_of(code: Record) -> str:
     return list(code)[1]
 

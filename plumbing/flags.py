@@ -212,7 +212,7 @@ def add_eval_every(parser: Parser) -> None:
 # ---- From the flags that were given to the settings of a run
 
 
-def resolve(script: str, parser: Parser, given: Namespace, recipe: Recipe) -> Namespace:
+def resolve(script: str, file: Path, parser: Parser, given: Namespace, recipe: Recipe) -> Namespace:
     """The given flags, with the recipe's values for the rest, and a name for the run's folder."""
     if "script" in given:
         raise Mistake("a run stores its script's name as script; call your flag something else")
@@ -229,7 +229,7 @@ def resolve(script: str, parser: Parser, given: Namespace, recipe: Recipe) -> Na
         for key in sorted(settings(args))
         if getattr(args, key) != defaults.get(key) or (args.init and key in overruling)
     ]
-    args.out = os.path.expanduser(args.out or f"runs/{run_name(args, args._chosen)}")
+    args.out = os.path.expanduser(args.out or f"runs/{run_name(file, args)}")
     if os.path.isfile(args.out):
         raise Mistake(f"--out {args.out} is a file; name a folder")
     out = Path(args.out).resolve()
@@ -328,10 +328,10 @@ def plain(value: Any) -> Any:
 # ---- A run's default name
 
 
-def run_name(args: Namespace, changed: list[str]) -> str:
+def run_name(file: Path, args: Namespace) -> str:
     """The script, the data, and each setting that differs from its default: ssl-cifar10-tau=0.1."""
-    parts = [args.script.removeprefix("train_"), "+".join(map(label, data_names(args)))]
-    for key in changed:
+    parts = [label(file.stem.removeprefix("train_")), "+".join(map(label, data_names(args)))]
+    for key in args._chosen:
         if key not in ("script", "dataset", data_key(args.script)):
             value = plain(getattr(args, key))
             is_text = isinstance(value, str) or value != getattr(args, key)

@@ -46,11 +46,11 @@ def load(state: dict[str, Any], saved: dict[str, Any]) -> None:
                 raise Mistake(f"the {name} has been edited since this run; {AFRESH}") from error
 
 
-def check_same_run(args: Namespace, checksum: int, saved: dict[str, Any]) -> None:
+def check_same_run(script: Path, args: Namespace, checksum: int, saved: dict[str, Any]) -> None:
     """Refuse a checkpoint from another script, with other settings, or on other data."""
     out = args.out
-    if saved["args"]["script"] != args.script:
-        raise Mistake(f"{out} is a run of {saved['args']['script']}.py; use another --out")
+    if (edits.made_by(saved), saved["args"]["script"]) != (script.name, args.script):
+        raise Mistake(f"{out} is a run of {edits.made_by(saved)}; use another --out")
     if saved["args"].keys() - vars(args).keys() - set(flags.FREE):
         raise Mistake(f"{out} has flags of a newer specl or an edited script; {AFRESH}")
 

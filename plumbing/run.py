@@ -129,7 +129,7 @@ class Run:
 
     def resume(self, script: Path) -> None:
         saved = checkpoints.read(self.out)
-        resuming.check_same_run(self.args, self.checksum, saved)
+        resuming.check_same_run(script, self.args, self.checksum, saved)
         resuming.check_same_code(self.out, script, saved)
         is_same_release = saved["code"]["specl"] == VERSION
         is_same_code = is_same_release and not edits.edited(saved["code"], self.code)

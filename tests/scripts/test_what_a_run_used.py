@@ -69,6 +69,18 @@ def test_an_edit_to_a_loss_in_its_own_file_is_refused_and_never_averaged():
     assert {"stale" in name: seeds for name, seeds in rows.items()} == {True: [0], False: [1]}
 
 
+def test_a_copy_of_a_script_gets_a_folder_and_a_row_of_its_own():
+    script = edited_copy({"tau=args.tau, mu=args.mu)": " * 2"})
+    for each in "train_ssl", script:
+        assert run(each, *TABLE).returncode == 0
+    mine, original = sorted(Path("runs").iterdir())
+    assert original.name.startswith("ssl-") and mine.name == f"mine{original.name[3:]}"
+    assert set(seeds_of_each_row(mine, original)) == {"script = mine", "script = train_ssl"}
+    for each, out, maker in (script, original, "train_ssl.py"), ("train_ssl", mine, "mine.py"):
+        line = refusal(each, *TABLE, "--out", out)
+        assert f"run of {maker}" in line and "--overwrite" not in line
+
+
 def test_imports_are_followed_through_packages_relative_imports_and_plain_folders():
     reached = {
         "pack/__init__.py": "from . import a",
