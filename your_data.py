@@ -18,7 +18,17 @@ import augment
 import classifiers
 import data
 from model import pooled
-from plumbing import arrays, checkpoints, copies, devices, diagnosis, flags, resuming, weights
+from plumbing import (
+    arrays,
+    checkpoints,
+    copies,
+    devices,
+    diagnosis,
+    edits,
+    flags,
+    resuming,
+    weights,
+)
 from plumbing.dataset import Scaling, Split, fit_batch_size, floats
 from plumbing.devices import gather
 from plumbing.errors import Mistake
@@ -40,6 +50,7 @@ def settings(
     """
     file = Path(inspect.stack(context=0)[1].filename)
     args = flags.resolve(script, file, parser, given, recipe)
+    args._sources = edits.sources(file)  # now, since a file may be edited while the data loads
     args._inherited, args._scaling = inheritance(args, given)
     for name, value in args._inherited.items():
         is_left_to_the_test = name in CHANGES and getattr(args, name) is None

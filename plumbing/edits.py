@@ -14,28 +14,37 @@ CLONE = Path(__file__).resolve().parents[1]
 EVALUATION = ("evaluate.py", "classifiers.py")  # an edit to these does not change the weights
 Record = dict[str, str]  # in this order: specl's version, the script's digest, each other file's
 Import = tuple[int, str]  # the number of dots that it begins with, and the name after them
+Sources = dict[Path, tuple[str, list[Import]]]  # each file's digest and imports
 
 
-def record(script: Path, skip: Collection[str] = ()) -> Record:
+def sources(script: Path, skip: Collection[str] = (), known: Sources | None = None) -> Sources:
     """The script, and each file beside it or in the clone that its imports reach.
 
     The files in skip are left out, and so are the files that only they import.
+    A file in known is not read again.
     """
-    script = script.resolve()
+    script, known = script.resolve(), known or {}
     folders = tuple(dict.fromkeys([script.parent, CLONE, *added_to_the_path()]))
     find = functools.cache(files_of)  # most names are imported many times
-    files = {script: name_of(script, beside=None)}
+    found = {}
     for file in (queue := [script]):
-        for dots, module in read(file)[1]:
-            for found in find(module, file.parents[dots - 1 : dots] if dots else folders):
-                if found not in files and (name := name_of(found, script.parent)) not in skip:
-                    files[found] = name
-                    queue.append(found)
-    return {"specl": VERSION} | {name: read(file)[0] for file, name in files.items()}
+        found[file] = known.get(file) or read(file)
+        for dots, module in found[file][1]:
+            for other in find(module, file.parents[dots - 1 : dots] if dots else folders):
+                if other not in queue and name_of(other, script.parent) not in skip:
+                    queue.append(other)
+    return found
+
+
+def record(script: Path, skip: Collection[str] = (), known: Sources | None = None) -> Record:
+    """The digests of the script's sources, by their names."""
+    first, *others = (found := sources(script, skip, known))
+    names = {first: name_of(first, None)} | {file: name_of(file, first.parent) for file in others}
+    return {"specl": VERSION} | {name: found[file][0] for file, name in names.items()}
 
 
 def edited(then: Record, now: Record) -> list[str]:
-    """The files that differ between two records. A renamed script is no edit.
+    """The files that differ between two records. A moved script is no edit.
 
     All files differ between two releases, so another release's run counts as unedited.
     """

@@ -73,12 +73,13 @@ def check_same_run(script: Path, args: Namespace, checksum: int, saved: dict[str
         raise Mistake(f"the weights of --init {args.init} have changed since {out} began; {AFRESH}")
 
 
-def check_same_code(out: Path, script: Path, saved: dict[str, Any]) -> None:
+def check_same_code(script: Path, args: Namespace, saved: dict[str, Any]) -> None:
     """Refuse a checkpoint that other code has trained."""
-    if names := edits.edited(saved["code"], edits.record(script, skip=edits.EVALUATION)):
+    training = edits.record(script, skip=edits.EVALUATION, known=args._sources)
+    if names := edits.edited(saved["code"], training):
         raise Mistake(
-            f"you have edited {some(names)} since the run in {out}. Undo the edit, or train"
-            f" again: with --overwrite, or in another --out. {GO_ON}"
+            f"the code in {some(names)} has changed since the run in {args.out}. Undo the change,"
+            f" or train again: with --overwrite, or in another --out. {GO_ON}"
         )
 
 

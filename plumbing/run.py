@@ -63,7 +63,8 @@ class Run:
         self.state, self.model, self.out = state, state["model"], Path(args.out)
         self.device = train.x.device
         self.precision = devices.precision_for(self.model, args)
-        self.checksum, self.code = checksum(dataset), edits.record(Path(script))
+        self.checksum = checksum(dataset)
+        self.code = edits.record(Path(script), known=args._sources)
         self.lock = FileLock(self.out / ".lock", timeout=0)  # freed when the process ends
         self.log: list[dict[str, float]] = []  # an entry for each finished epoch
         self.same_code_since = 0  # the first entry of the log that today's code has evaluated
@@ -130,7 +131,7 @@ class Run:
     def resume(self, script: Path) -> None:
         saved = checkpoints.read(self.out)
         resuming.check_same_run(script, self.args, self.checksum, saved)
-        resuming.check_same_code(self.out, script, saved)
+        resuming.check_same_code(script, self.args, saved)
         is_same_release = saved["code"]["specl"] == VERSION
         is_same_code = is_same_release and not edits.edited(saved["code"], self.code)
         if not is_same_release:

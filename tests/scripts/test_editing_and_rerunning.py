@@ -89,7 +89,7 @@ for more in [], {mine.split()}, ["--loss", "forgotten", "--overwrite"]:
         print(repr(error))
 """
     said = output_of(program)
-    assert "edited train_ssl.py, augment.py, model.py since" in said and "--overwrite" in said
+    assert "train_ssl.py, augment.py, model.py has changed" in said and "--overwrite" in said
     assert said.count("test accuracy") == said.count("\naccuracy") == 1
     assert "criterion has no branch for --loss forgotten" in said
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, interrupted_after, log, refusal, run, same_weights, save_images, train
 
+import data
 import train_ssl
 from experiments import methods, reproduce
 from plumbing import edits
@@ -63,7 +64,7 @@ def test_an_edit_to_a_loss_in_its_own_file_is_refused_and_never_averaged():
     script = edited_copy({"infonce_loss, spectral_loss\n": "from my_loss import loss\n"})
     train(script, *TABLE)
     write({"my_loss.py": "from specl import infonce_loss as loss"})
-    assert "edited my_loss.py" in refusal(script, *TABLE, "--out", "out")
+    assert "my_loss.py has changed" in refusal(script, *TABLE, "--out", "out")
     train(script, *TABLE, "--seed", 1, out="second")
     rows = seeds_of_each_row("out", "second")
     assert {"stale" in name: seeds for name, seeds in rows.items()} == {True: [0], False: [1]}
@@ -79,6 +80,21 @@ def test_a_copy_of_a_script_gets_a_folder_and_a_row_of_its_own():
     for each, out, maker in (script, original, "train_ssl.py"), ("train_ssl", mine, "mine.py"):
         line = refusal(each, *TABLE, "--out", out)
         assert f"run of {maker}" in line and "--overwrite" not in line
+
+
+def test_an_edit_while_the_data_loads_is_no_part_of_the_runs_record(monkeypatch):
+    write({"my_loss.py": "from specl import spectral_loss as loss"})
+    script = edited_copy({"infonce_loss, spectral_loss\n": "from my_loss import loss\n"})
+    imported = edits.record(script.with_suffix(".py"))
+
+    def load_and_edit(*args, load=data.load):
+        write({"my_loss.py": "from specl import infonce_loss as loss"})
+        edited_copy({"import math\n": "import my_loss\n"})
+        return load(*args)
+
+    monkeypatch.setattr(data, "load", load_and_edit)
+    assert train(script, *TABLE)["code"] == imported
+    assert "my_loss.py has changed" in refusal(script, *TABLE, "--out", "out")
 
 
 def test_imports_are_followed_through_packages_relative_imports_and_plain_folders():
