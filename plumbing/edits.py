@@ -11,6 +11,7 @@ from typing import Any
 from plumbing import VERSION, flags
 
 CLONE = Path(__file__).resolve().parents[1]
+INSTALLED_LOSSES = CLONE.parent / "__init__.py"  # where `pip install .` puts specl.py
 EVALUATION = ("evaluate.py", "classifiers.py")  # an edit to these does not change the weights
 Record = dict[str, str]  # in this order: specl's version, the script's digest, each other file's
 Import = tuple[int, str]  # the number of dots that it begins with, and the name after them
@@ -78,6 +79,8 @@ def script_of(code: Record) -> str:
 
 def name_of(file: Path, beside: Path | None) -> str:
     """A file's name in a record: its path from the clone, or else from the script's folder."""
+    if file == INSTALLED_LOSSES:
+        return "specl.py"
     for folder in CLONE, beside:
         if folder and file.is_relative_to(folder):
             return file.relative_to(folder).as_posix()
@@ -102,7 +105,7 @@ def files_of(module: str, folders: Sequence[Path]) -> list[Path]:
         if file := next(filter(os.path.isfile, candidates), None):
             found.append(Path(file))
         places = [f"{place}/{part}" for place in places if os.path.isdir(f"{place}/{part}")]
-    return found
+    return [INSTALLED_LOSSES] if not found and module.split(".")[0] == "specl" else found
 
 
 def read(file: Path) -> tuple[str, list[Import]]:

@@ -1,10 +1,11 @@
+import subprocess
 import sys
 import sysconfig
 import venv
 import zipfile
 from pathlib import Path
 
-from helpers import ROOT, call, posix, took_a_step
+from helpers import ENV, ROOT, call, posix, took_a_step
 
 
 @posix
@@ -30,3 +31,8 @@ def test_the_wheel_installs_one_name_and_trains_beside_the_users_own_modules():
     assert call("env/bin/python", "-c", program) == "[2, 256]\n"
     imports = "import sys; from specl import spectral_loss; print('torchvision' in sys.modules)"
     assert call("env/bin/python", "-c", imports) == "False\n"
+
+    losses = packages / "specl/__init__.py"  # as if specl.py were edited, and installed again
+    losses.write_text(losses.read_text("utf-8").replace("-2 * ", "-3 * "), "utf-8")
+    again = subprocess.run(["env/bin/specl", "train_ssl", *flags], env=ENV, capture_output=True)
+    assert again.returncode == 1 and b"specl.py has changed" in again.stderr
