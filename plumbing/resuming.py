@@ -1,6 +1,7 @@
 """What to do with the files that are in --out already: continue, delete or refuse."""
 
 import json
+import os
 import shlex
 from argparse import Namespace
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from plumbing import checkpoints, devices, display, edits, flags, scoring, weights
 from plumbing.copies import FEW, are_few, keys_of
 from plumbing.dataset import Dataset
+from plumbing.domains import domain_names
 from plumbing.errors import Mistake, some
 from plumbing.scoring import Seen
 
@@ -54,13 +56,18 @@ def check_same_run(script: Path, args: Namespace, checksum: int, saved: dict[str
     if saved["args"].keys() - vars(args).keys() - set(flags.FREE):
         raise Mistake(f"{out} has flags of a newer specl or an edited script; {AFRESH}")
 
-    same_data, changed = saved["checksum"] == checksum, {}
-    for key, old in flags.differing(args, saved["args"]).items():
-        is_data = key in ("dataset", flags.data_key(args.script))
-        has_moved = is_data and same_name(old, getattr(args, key))
-        follows_data = key in ("batch_size", "epochs") and not same_data  # so name the data
-        if not (has_moved or follows_data):
-            changed[key] = old
+    same_data, old = saved["checksum"] == checksum, Namespace(**saved["args"])
+    is_gone = any(
+        os.path.isabs(name) and not os.path.exists(name) for name in flags.data_names(old)
+    )
+    ignored = []
+    if same_data or is_gone:  # the checksum tells whether it is the same data, and not the path
+        ignored += ["dataset", flags.data_key(args.script)]
+    if args.script == "train_uda" and place_of_source(old) == place_of_source(args):
+        ignored += ["source"]  # which is named after its folder
+    if not same_data:  # these defaults follow the data, so blame the data
+        ignored += ["batch_size", "epochs"]
+    changed = {k: v for k, v in flags.differing(args, saved["args"]).items() if k not in ignored}
     if changed:
         raise Mistake(
             f"{out} was begun with other settings. To continue it, {way_back(changed, out)}."
@@ -71,6 +78,10 @@ def check_same_run(script: Path, args: Namespace, checksum: int, saved: dict[str
         raise Mistake(f"--out {out} cannot continue: {cause}; {AFRESH}")
     if weights.have_changed(args.init, saved["init_digest"]):
         raise Mistake(f"the weights of --init {args.init} have changed since {out} began; {AFRESH}")
+
+
+def place_of_source(args: Namespace) -> int | None:
+    return domain_names(args.domains).index(args.source) if args.source else None
 
 
 def check_same_code(script: Path, args: Namespace, saved: dict[str, Any]) -> None:
@@ -125,16 +136,6 @@ def check_old_result(out: Path, result: dict[str, Any], dataset: Dataset, seen: 
         if abs(len(rows) - result["test_size"]) > FEW * len(dataset.test):
             remedy = f"probe.py --checkpoint {out} gives the true figure"
             raise Mistake(f"the accuracy in {out} rests on the wrong test samples; {remedy}")
-
-
-def same_name(old: Any, new: Any) -> bool:
-    """Whether two paths, or two lists of paths, differ only in their folders.
-
-    Data may move while a run is under way, since its checksum shows whether it is the same data.
-    """
-    if isinstance(old, list):
-        return len(old) == len(new) and all(map(same_name, old, new))
-    return Path(old).name == Path(new).name
 
 
 def read_result(out: Path) -> dict[str, Any]:

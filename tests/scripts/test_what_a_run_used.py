@@ -194,6 +194,29 @@ def test_ctrl_c_names_the_epoch_that_is_saved():
 # ---- The data, and the weights of --init
 
 
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [("train_ssl", "--dataset {0}"), ("train_uda", "--domains {0} u.npz --source {0}")],
+)
+def test_a_run_continues_on_renamed_data_but_never_advises_a_path_that_is_gone(script, flags):
+    save_table("u.npz", seed=1)
+    with interrupted_after(1):
+        run(script, *flags.format("t.npz").split(), *SMALL, "--out", "out")
+    Path("t.npz").unlink()
+    renamed = [*flags.format("new.npz").split(), *SMALL, "--out", "out"]
+    save_table("new.npz", seed=2)
+    assert "the data has changed" in refusal(script, *renamed)
+    save_table("new.npz")
+    assert "continuing" in run(script, *renamed).stdout and len(log()) == 3
+
+
+def test_another_source_is_another_run():
+    save_table("u.npz", seed=1)
+    flags = ["--domains", "t.npz", "u.npz", *SMALL, "--out", "out"]
+    run("train_uda", *flags, "--source", "t")
+    assert "add --source t" in refusal("train_uda", *flags, "--source", "u")
+
+
 @pytest.mark.parametrize("change", [{"seed": 1}, {"labels": 3}], ids=["samples", "labels"])
 def test_seeds_are_averaged_whatever_their_noise_but_not_if_the_data_was_replaced(change):
     for seed in 0, 1, 2:
