@@ -83,12 +83,29 @@ def by_class(root: Path, split: str, classes: list[str] | None = None) -> Listin
         names = [name for name in names if "/" in name]
         for name in sorted(set(classes) - {name.partition("/")[0] for name in names}):
             warn(f"{folder / name} has no images, so it is no class there")
-        labels = ["" if UNLABELLED.search(name) else name.partition("/")[0] for name in names]
-        # macOS encodes accented letters differently from other systems.
-        y = np.array([unicodedata.normalize("NFC", label) for label in labels])
+        y = np.array([label_of(name) for name in names])
     elif others:
         warn(f"{folder} counts as unlabelled: {loose} of {len(names)} images are in no class")
     return Listing(np.array([posixpath.join(split, name) for name in names], dtype=str), y)
+
+
+def label_of(path: str) -> str:
+    """Read a label from a path that begins at the class: cat/tom/1.jpg gives cat."""
+    if "/" not in path or UNLABELLED.search(path):
+        return ""
+    # macOS encodes accented letters differently from other systems.
+    return unicodedata.normalize("NFC", path.partition("/")[0])
+
+
+def labels_of(root: Path, files: list[str]) -> dict[str, str]:
+    """The label that training would read for each of root's files, if it is in a split."""
+    _, _, inner, tests = find_splits(root, files)
+    return {
+        file: label_of(file.removeprefix(folder))
+        for folder in (inner, *tests.values())
+        for file in files
+        if file.startswith(folder)
+    }
 
 
 def unwrap(names: list[str], folder: str = "") -> str:
@@ -103,24 +120,22 @@ def unwrap(names: list[str], folder: str = "") -> str:
 def layout(root: Path, look: Look, taught: Sequence[str] = ()) -> Layout:
     """A user's folder, by the rules in docs/data.md. number_classes explains taught."""
     files = pictures(root)
-    top = unwrap(files)  # this and the other folders below are relative to root
-    train_folder, test_folders = split_folders(root, top)
-    inner = unwrap(files, train_folder)  # as in train/images/cat/
+    top, train_folder, inner, test_folders = find_splits(root, files)
     train = by_class(root, inner)
     if len(train) == 0:
         raise Mistake(f"--dataset: no images in {root / train_folder}")
     classes = set() if train.y is None else set(train.y) - {""}
 
     usable = {}
-    for folder in test_folders:
-        listing = by_class(root, folder if inner == train_folder else unwrap(files, folder))
+    for folder, classes_at in test_folders.items():
+        listing = by_class(root, classes_at)
         if is_test_split(listing, classes):
             usable[folder] = listing
     # Prefer a folder with labels, so a labelled val/ wins over an unlabelled test/.
     test_folder = min(usable, key=lambda folder: usable[folder].y is None, default=inner)
     if test_folders and not usable and len(classes) > 1:
         warn(
-            f"{root / test_folders[0]} has no class folders, so we hold out a part of"
+            f"{root / next(iter(test_folders))} has no class folders, so we hold out a part of"
             f" {root / train_folder}. To label its images, give it to probe.py as --predict. For"
             " their features, give it as --dataset, with --export"
         )
@@ -175,15 +190,24 @@ def hold_out(root: Path, inner: str, files: Listing, look: Look, taught: Sequenc
     return files, files[:0], classes, HeldOut()
 
 
-def split_folders(root: Path, top: str) -> tuple[str, list[str]]:
-    """The folder of the training files, and the folders that may hold test files."""
+def find_splits(root: Path, files: list[str]) -> tuple[str, str, str, dict[str, str]]:
+    """Where the splits lie, relative to root. For zip/train/images/cat/1.jpg, we return:
+
+    - the folder that holds the splits: zip/
+    - the folder of the training files: zip/train/
+    - the folder that holds their classes: zip/train/images/
+    - each folder that may hold test files, with the folder that holds its classes
+    """
+    top = unwrap(files)
     found = subfolders(root / top)
     trains = [f"{top}{name}/" for name in found if name.lower() in TRAIN]
     tests = [f"{top}{name}/" for word in TEST for name in found if name.lower() == word]
     # Beside bus/ and car/, a train/ that holds only images is a class.
-    if trains and (tests or subfolders(root / trains[0])):
-        return trains[0], tests
-    return top, []
+    if not (trains and (tests or subfolders(root / trains[0]))):
+        trains, tests = [top], []
+    inner = unwrap(files, trains[0])
+    is_wrapped = inner != trains[0]
+    return top, trains[0], inner, {t: unwrap(files, t) if is_wrapped else t for t in tests}
 
 
 def is_test_split(listing: Listing, classes: set[str]) -> bool:

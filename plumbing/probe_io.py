@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import re
-import unicodedata
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
@@ -240,20 +239,10 @@ def read_files(path: Path, args: Namespace, known: Dataset) -> tuple[Dataset, li
     )
     if len(dataset.skipped) > 5:  # the warnings so far have named only five
         warn(f"these files get no prediction: {', '.join(dataset.skipped)}")
-    given = [label_of(name, classes) for name in dataset.train.ids]
+    labels = folders.labels_of(root, names) if path.is_dir() else {}
+    given = [labels.get(name, "") for name in dataset.train.ids]
     # If no folder has the name of a class, the folders are not labels.
     return dataset, given if set(given) & set(classes) else [""] * len(given)
-
-
-def label_of(file: str, classes: list[str]) -> str:
-    """Read a label from a path: train/cat/1.jpg gives cat. The label need not be among classes."""
-    parts = unicodedata.normalize("NFC", file).split("/")[:-1]
-    splits = [i for i, part in enumerate(parts) if part.lower() in folders.TRAIN + folders.TEST]
-    if splits and (splits[0] < len(parts) - 1 or parts[-1] not in classes):  # train/ can be a class
-        parts = parts[splits[0] + 1 :]
-    if not parts or folders.UNLABELLED.search(file):
-        return ""
-    return next((part for part in parts if part in classes), parts[0])
 
 
 def in_blocks(new: Split, probabilities: Callable[[Split], Tensor]) -> tuple[Tensor, Tensor]:

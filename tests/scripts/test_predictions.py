@@ -12,8 +12,10 @@ from helpers import QUICK, on_images, refusal, run, save_folder, save_images, tr
 from PIL import Image
 
 import classifiers
+import data
 import evaluate
 import probe
+import train_ssl
 from model import Encoder
 from plumbing import probe_io
 from plumbing.dataset import Split, check_size
@@ -60,11 +62,29 @@ def test_every_image_of_a_folder_gets_a_line_and_a_wrong_label_stands_out():
 
 
 @pytest.mark.parametrize(
-    ("file", "label"),
-    [("train/x.png", "train"), ("train/bus/x.png", "bus"), ("zip/test/train/x.png", "train")],
+    "places",
+    [
+        "{}",
+        "bus/{}",  # the wrapper has the name of a class
+        "train/{} test/{}",
+        "zip/train/images/{} zip/val/images/{}",
+        "{}/train {}/test",
+        "{}/images",
+        "{}/tom {}/bus {}/ann unlabelled",
+    ],
 )
-def test_a_class_named_train_is_told_from_the_split(file, label):
-    assert probe_io.label_of(file, ["bus", "train"]) == label
+@pytest.mark.parametrize("classes", [("bus", "car"), ("bus", "train")])
+def test_given_is_the_label_that_training_read(places, classes):
+    if "train" in classes and places.startswith("{}/"):
+        classes = "bus", "test"  # with subfolders, train/ is a split
+    save_folder("mine", {place.format(name): 6 for place in places.split() for name in classes})
+    args = train_ssl.parse_args(["--dataset", "mine", "--image-size", "8"])
+    dataset, read = data.read(args.dataset, args), {}
+    for split in dataset.train, dataset.test:
+        read |= {file: dataset.classes[y] for file, y in zip(split.ids, split.y, strict=True)}
+    new, given = probe_io.read_new(Path("mine"), args, dataset)
+    assert {file: label for file, label in zip(new.ids, given, strict=True) if label} == read
+    assert set(read.values()) == set(classes)
 
 
 def test_what_begins_like_a_formula_stays_text():
