@@ -306,6 +306,8 @@ def write_predictions(
         message += f"; {differ:,} differ from the given label"
     write_csv(path, columns)
     say(one_line(message))
+    shares = [f"{name} ({n / len(new):.0%})" for name, n in Counter(labels).most_common()]
+    say(one_line(f"the commonest predictions: {some(shares, 3)}"))
     return columns
 
 

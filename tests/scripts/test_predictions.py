@@ -18,6 +18,7 @@ import probe
 import train_ssl
 from model import Encoder
 from plumbing import probe_io
+from plumbing.dataset import Split
 from plumbing.dataset import Split, check_size
 
 
@@ -85,6 +86,12 @@ def test_given_is_the_label_that_training_read(places, classes):
     new, given = probe_io.read_new(Path("mine"), args, dataset)
     assert {file: label for file, label in zip(new.ids, given, strict=True) if label} == read
     assert set(read.values()) == set(classes)
+
+
+def test_one_line_gives_the_commonest_predictions_with_their_shares(capsys):
+    new = Split(torch.zeros(10, 1), None, np.arange(10))
+    probe_io.write_predictions(Path("p.csv"), new, list("abbbbbbccd"), torch.ones(10), [""] * 10)
+    assert "b (60%), c (20%), a (10%) and 1 more" in capsys.readouterr().out
 
 
 def test_what_begins_like_a_formula_stays_text():
