@@ -93,7 +93,9 @@ def unpack(path: Path, remedy: str) -> Any:
                 raise zipfile.BadZipFile
             file.seek(0)
             # Many programs save their flags beside the weights. A Namespace holds only values.
-            with torch.serialization.safe_globals([Namespace]):
+            # The context forbids its classes when it ends, so leave out one that the user allows.
+            is_allowed = Namespace in torch.serialization.get_safe_globals()
+            with torch.serialization.safe_globals([] if is_allowed else [Namespace]):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged archive raises many kinds
             problem = "is truncated or damaged, or was not written by torch.save"

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from helpers import (
 from PIL import Image
 
 import model
+from plumbing import checkpoints
 
 PAGE = (ROOT / "docs/your-code.md").read_text("utf-8")
 SEARCH, _, OWN_LOOP = re.findall(r"```python\n(.*?)```", PAGE, re.S)
@@ -146,3 +148,11 @@ def test_update_bn_measures_a_frozen_encoders_statistics_and_leaves_it_frozen():
     place, norm = next((i, m) for i, m in enumerate(encoder.backbone) if hasattr(m, "running_mean"))
     torch.testing.assert_close(norm.running_mean, encoder.backbone[:place](x).mean(dim=(0, 2, 3)))
     assert not encoder.training and not encoder.train().training
+
+
+@pytest.mark.parametrize("allowed", [[], [Namespace]])
+def test_opening_a_run_leaves_the_classes_that_the_user_allows_as_they_are(allowed):
+    folder = ROOT / "tests/stored_runs/0.5.0/finished"
+    with torch.serialization.safe_globals(allowed):
+        model.load(folder), checkpoints.read(folder)
+        assert (Namespace in torch.serialization.get_safe_globals()) == bool(allowed)

@@ -18,7 +18,6 @@ import probe
 import train_ssl
 from model import Encoder
 from plumbing import probe_io
-from plumbing.dataset import Split
 from plumbing.dataset import Split, check_size
 
 
