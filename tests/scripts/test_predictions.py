@@ -158,7 +158,8 @@ def test_an_adaptation_run_takes_one_of_its_sources_and_data_that_has_moved():
     moved = [Path(name).rename(f"moved/{name}") for name in ("a.npz", "b.npz")]
     rows, warnings = predict(moved[0], "--domains", *moved, "--source", "b")
     assert right(rows[32:], np.arange(40) % 4) == pairs["b->a"] and warnings == ""
-    assert predict(moved[0], "--dataset", moved[1], "--head", "ridge")[0] == rows
+    rows, _ = predict(moved[1], "--domains", *moved, "--source", "b")  # the source has no map
+    assert predict(moved[1], "--dataset", moved[1], "--head", "ridge")[0] == rows
 
 
 def test_on_one_data_set_an_adaptation_run_scores_and_predicts_with_one_classifier():
@@ -299,7 +300,7 @@ def test_features_are_computed_a_block_at_a_time(monkeypatch):
     new = save_images("new.npz", 200, seed=3)
     whole, sizes, embed = predict(new)[0], [], evaluate.embed
     monkeypatch.setattr(probe_io, "BLOCK", 70)
-    monkeypatch.setattr(probe, "embed", lambda model, x: sizes.append(len(x)) or embed(model, x))
+    monkeypatch.setattr(probe, "embed", lambda m, x, *more: sizes.append(len(x)) or embed(m, x))
     columns = probe.main(["--checkpoint", "out", "--predict", new, "--out", "blocks.csv"])
     assert max(sizes) == 70 and columns["label"] == [row["label"] for row in whole]
 
