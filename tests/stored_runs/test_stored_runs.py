@@ -6,11 +6,13 @@ A renamed layer fails here until `checkpoints.read` migrates the old form.
 import hashlib
 import json
 import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, log, refusal, run, snapshot
+from helpers import ROOT, SCRIPTS, log, on_images, refusal, run, same_weights, snapshot, train
 
 import data
 import model
@@ -18,7 +20,7 @@ from model import Encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is unfinished")
 STORED = ROOT / "tests/stored_runs"
-RELEASES = ["0.3.0", "0.4.0", "0.5.0"]
+RELEASES = ["0.3.0", "0.4.0", "0.5.0", "0.6.0"]
 FLAGS = "--limit 64 --image-size 8 --arch mlp --width 2 --depth 1 --batch-size 32 --epochs 2"
 
 
@@ -106,3 +108,16 @@ def test_a_run_of_0_5_0_that_began_from_another_is_continued_with_what_it_inheri
     shutil.copytree(STORED / "0.5.0/tuned", "out")
     flags = "--limit 64 --batch-size 32 --epochs 2 --precision fp32 --init finished --out out"
     assert "continuing" in run("train_ssl", *flags.split()).stdout and len(log()) == 2
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_copy_of_a_script_of_0_6_0_trains_the_same_weights_as_todays(script):
+    command = ["git", "-C", ROOT, "show", f"a62545a:{script}.py"]
+    if (
+        not shutil.which("git")
+        or (shown := subprocess.run(command, capture_output=True)).returncode
+    ):
+        pytest.skip("needs the repository's history")
+    Path("mine.py").write_bytes(shown.stdout)
+    copy = train(Path("mine").resolve(), *on_images(script), out="copy")
+    assert copy.keys() == train(script, *on_images(script)).keys() and same_weights("copy", "out")
