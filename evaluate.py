@@ -217,8 +217,8 @@ def match_colours(
     """
     if len(source.shape) == 1:
         return None
-    images, y, r = part_of_target(target, 1000), source.train.labels, len(source.classes)
-    step = math.ceil(source.shape[-1] / 32)  # 32 x 32 pixels of each image are enough
+    images, y, r = part_of_target(target, 500), source.train.labels, len(source.classes)
+    step = math.ceil(source.shape[-1] / 16)  # 16 x 16 pixels of each image are enough
     target_pixels, source_pixels = (part.x[..., ::step, ::step] for part in (images, source.train))
     generator, match = torch.Generator().manual_seed(0), None
     for _ in range(3):
