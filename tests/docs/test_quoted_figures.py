@@ -28,11 +28,12 @@ def test_a_sections_figures_are_those_that_its_commands_report(section):
     assert quoted and set(quoted) <= set(reported)
 
 
-def by_seed(key, part="pairs", edited=False, **flags):
+def by_seed(key, matched=False, edited=False, **flags):
     """One figure of each run with these flags. Edited runs are those of exercise 8."""
     runs = [result for result in RUNS if result["run"].endswith("-view") == edited]
     chosen = [result for result in runs if flags.items() <= result["args"].items()]
-    found = [(r["args"]["seed"], r.get(part, {}).get(key, r.get(key))) for r in chosen]
+    chosen = [result | result["matched"] if matched else result for result in chosen]
+    found = [(r["args"]["seed"], r.get("pairs", {}).get(key, r.get(key))) for r in chosen]
     return {seed: figure for seed, figure in found if figure is not None}
 
 
@@ -152,10 +153,11 @@ def test_the_papers_lead_over_gce_is_that_of_its_table_3():
 )
 def test_a_row_of_adaptation_is_that_of_the_stored_runs(row, pair, baseline_epochs, epochs):
     untrained, baseline = {"epochs": 0}, {"epochs": baseline_epochs, "loss": "ce"}
-    plain, with_tau = {"epochs": epochs, "tau": 0}, {"epochs": epochs, "tau": 0.1}
-    accuracies = [spread(pair, recipe="fast", **f) for f in (untrained, baseline, plain, with_tau)]
-    mismatches = [mean(pair, part="mismatch", recipe="fast", **f) for f in (baseline, with_tau)]
-    assert cells_after(row) == accuracies + mismatches
+    methods = untrained, baseline, {"epochs": epochs, "tau": 0}, {"epochs": epochs, "tau": 0.1}
+    assert cells_after(row) == [spread(pair, recipe="fast", **flags) for flags in methods]
+    next_row = RESULTS.split(f"\n| {row} |")[1].splitlines()[1]
+    matched = [spread(pair, matched=True, recipe="fast", **flags) for flags in methods]
+    assert cells_after("matched", next_row) == matched
 
 
 def test_erratum_10s_figures_are_those_of_the_stored_runs():
