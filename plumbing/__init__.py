@@ -1,4 +1,14 @@
-"""Flags, files, logs and processes: what is not in the paper. It imports no top-level file."""
+"""What is not in the paper. It imports no top-level file, and has five jobs:
+
+Job                                 Files
+----------------------------------  ----------------------------------------------------------
+Reading data                        dataset, arrays, columns, folders, images, downloads,
+                                    domains, diagnosis
+A run's life                        run, checkpoints, resuming, edits, weights, batchnorm, files
+The command line                    flags, command, display, errors, probe_io
+Keeping copies out of an accuracy   copies, splits, scoring
+The machine                         devices
+"""
 
 import sys
 
