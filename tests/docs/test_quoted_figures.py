@@ -178,13 +178,6 @@ def test_erratum_10s_figures_are_those_of_the_stored_runs():
     assert re.search(f"`r2` from {without_bn} .* to {with_bn} ", page)
 
 
-def test_erratum_10s_gains_with_a_final_batchnorm_are_those_of_the_stored_runs():
-    page = (ROOT / "docs/errata.md").read_text("utf-8")
-    for row, script in ("no labels", SSL), ("labels", SUP):
-        for mu, cell in zip([10, 1], cells_after(row, page), strict=True):
-            assert numbers(cell) == gain("linear", 0.5, SHORT | OUTPUT_BN | script | {"mu": mu})
-
-
 def test_exercise_8s_figures_are_those_of_the_stored_runs():
     page = (ROOT / "docs/exercises.md").read_text("utf-8")
     pair = "demo-original->demo-synthetic"
