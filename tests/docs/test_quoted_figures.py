@@ -110,7 +110,10 @@ def test_the_papers_runs_are_quoted_from_their_results_and_from_the_paper(column
         assert cells_after(f"{name}, τ = {tau}") == [f"{figure:.2f}" for figure in row]
         linear.append([f"{figure:.2f}" for figure in row[:2]])
     ours, papers = zip(*linear, strict=True)
-    assert cells_after(name, (ROOT / "README.md").read_text("utf-8")) == [*ours, " → ".join(papers)]
+    assert cells_after(name, (ROOT / "README.md").read_text("utf-8")) == [
+        *ours,
+        " and ".join(papers),
+    ]
 
 
 def test_the_time_of_a_step_on_a_gpu_is_that_of_the_stored_log():
