@@ -51,8 +51,8 @@ def edited(then: Record, now: Record) -> list[str]:
     """
     if then["specl"] != now["specl"] or len(then) == 1:  # some records name only their release
         return []
-    renamed = then | {script_of(now): then[script_of(then)]}
-    return [name for name in now if now[name] != renamed.get(name)]
+    moved = then | {script_of(now): then[script_of(then)]}
+    return [name for name in now if now[name] != moved.get(name)]
 
 
 def is_stale(then: Record) -> bool:

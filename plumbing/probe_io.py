@@ -125,7 +125,8 @@ def check_source(
     checkpoint: dict[str, Any], domains: dict[str, Dataset], source: str | None
 ) -> None:
     """A source-only run's classifier has one output for each class that its source had then."""
-    if source is None or source != checkpoint["args"]["source"]:
+    is_renamed = source and checksum(domains[source]) == checkpoint["checksum"]
+    if source is None or not (source == checkpoint["args"]["source"] or is_renamed):
         raise Mistake(f"this run's classifier was trained on {checkpoint['args']['source']} alone")
     if domains[source].classes != checkpoint["classes"]:
         raise Mistake(

@@ -147,6 +147,9 @@ class Run:
                 resuming.check_old_result(self.out, result, self.dataset, self.seen)
             # A source-only run does not train on its targets, so those may have changed.
             is_same_data = result["data_checksum"] in (None, self.dataset.as_loaded)
+            if not is_same_data and result["args"].get("domains") != self.flags.get("domains"):
+                remedy = "give them to probe.py as --domains, or use another --out"
+                raise Mistake(f"{self.out} has a result for other domains than these; {remedy}")
             if is_same_data and not edits.edited(result["code"], self.code):  # else evaluate again
                 self.result = result
                 display.report(result, self.args.loss)

@@ -10,6 +10,7 @@ import torch
 from helpers import ROOT, interrupted_after, log, refusal, run, same_weights, save_images, train
 
 import data
+import probe
 import train_ssl
 from experiments import methods, reproduce
 from plumbing import edits
@@ -208,6 +209,16 @@ def test_a_run_continues_on_renamed_data_but_never_advises_a_path_that_is_gone(s
     assert "the data has changed" in refusal(script, *renamed)
     save_table("new.npz")
     assert "continuing" in run(script, *renamed).stdout and len(log()) == 3
+
+
+def test_a_source_only_run_keeps_its_result_for_another_target_and_is_probed_when_renamed():
+    save_table("u.npz", seed=1), save_table("v.npz", seed=2)
+    flags = ["--source", "t", "--loss", "ce", *SMALL]
+    result = train("train_uda", "--domains", "t.npz", "u.npz", *flags)
+    assert "probe.py" in refusal("train_uda", "--domains", "t.npz", "v.npz", *flags, "--out", "out")
+    Path("t.npz").rename("new.npz")
+    probed = probe.main(["--checkpoint", "out", "--domains", "new.npz", "u.npz", "--source", "new"])
+    assert probed["average"] == result["average"]
 
 
 def test_another_source_is_another_run():
