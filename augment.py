@@ -224,7 +224,7 @@ def colour_map(target: Tensor, source: Tensor) -> Callable[[Tensor], Tensor]:
 
     def power(matrix: Tensor, exponent: float) -> Tensor:
         values, vectors = torch.linalg.eigh(matrix)
-        return vectors * values**exponent @ vectors.T
+        return (vectors * values**exponent) @ vectors.T
 
     (target_mean, t), (source_mean, s) = moments(target), moments(source)
     matrix = power(t, -0.5) @ power(power(t, 0.5) @ s @ power(t, 0.5), 0.5) @ power(t, -0.5)

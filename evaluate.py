@@ -4,7 +4,6 @@ The training scripts call accuracies (B.3, B.6) or transfer (B.4) when they end.
 are in classifiers.py. scoring.scored leaves out repeats, and copies of the training samples.
 """
 
-import math
 import statistics
 from argparse import Namespace
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from model import Encoder
 from plumbing import devices, display, scoring
 from plumbing.dataset import Dataset, Split, floats, random_part
 from plumbing.display import live
-from plumbing.domains import part_of_target, sources_and_targets
+from plumbing.domains import few_pixels, part_of_target, sources_and_targets
 from plumbing.errors import Mistake, is_main
 from plumbing.scoring import Seen
 
@@ -218,15 +217,13 @@ def match_colours(
     if len(source.shape) == 1:
         return None
     images, y, r = part_of_target(target, 500), source.train.labels, len(source.classes)
-    step = math.ceil(source.shape[-1] / 16)  # 16 x 16 pixels of each image are enough
-    target_pixels, source_pixels = (part.x[..., ::step, ::step] for part in (images, source.train))
     generator, match = torch.Generator().manual_seed(0), None
     for _ in range(3):
         predicted = classify(embed(model, images, match)).argmax(dim=1).cpu()
         counts = predicted.bincount(minlength=r) + 1e-3  # so that the weights are never all 0
         weights = counts[y] / y.bincount()[y]  # of each source image
         drawn = torch.multinomial(weights, 1000, replacement=True, generator=generator)
-        match = colour_map(floats(target_pixels), floats(source_pixels[drawn]))
+        match = colour_map(floats(few_pixels(images)), floats(few_pixels(source.train)[drawn]))
     return match
 
 

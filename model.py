@@ -333,7 +333,7 @@ class Features(nn.Module):
     def train(self, mode: bool = True) -> "Features":
         """A frozen encoder stays in eval mode, so that BatchNorm's statistics do not change.
 
-        If they have been reset, as torch's update_bn does, they must be measured again.
+        The exception is torch's update_bn, which resets them and needs train mode to measure them.
         """
         means = [mean for name, mean in self.named_buffers() if name.endswith("running_mean")]
         are_reset = bool(means) and not any(mean.any() for mean in means)

@@ -141,8 +141,8 @@ def predict(model: Encoder, run: Reopened, kind: str, args: Namespace) -> dict[s
         name = closest(new, domains)
         if domains[name] is not dataset:
             match = match_colours(model, classify, dataset, domains[name])
-        action = "we match them to the source's" if match else "they stay as they are"
-        say(f"these images have the colours of the domain {one_line(name)}, so {action}")
+        action = "so we match their colours to the source's" if match else "which is the source"
+        say(f"these images are closest in colour to the domain {one_line(name)}, {action}")
     confidence, labels = probe_io.in_blocks(
         new, lambda block: probabilities(classify(embed(model, block, match)), kind)
     )

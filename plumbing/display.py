@@ -118,14 +118,15 @@ def left_out(count: int, causes: dict[str, int]) -> str:
 
 def transfer_summary(result: dict[str, Any]) -> str:
     """The accuracies of an adaptation run, its mismatches, and the domains without an accuracy."""
+    names, problems = result.get("domains", []), result.get("no_accuracy", {})
     lines = ["test accuracy, in percent:"] if accuracies(result) else []
     lines += transfer_figures(result)
     if result.get("mismatch"):
         lines[-1] += " (how far the predicted classes' shares are from the source's; 0 is best)"
     if "matched" in result:
         lines.append("with the colours matched to the source's, which is what --predict gives:")
-        lines += transfer_figures(result | result["matched"] | {"tests": {}})
-    names, problems = result.get("domains", []), result.get("no_accuracy", {})
+        sources = result["sources"] if result["pairs"] else {}  # alone, they would only repeat
+        lines += transfer_figures(result["matched"] | {"domains": names, "sources": sources})
     lines += [f"{one_line(pair)} has no accuracy: {text}" for pair, text in problems.items()]
     cells = accuracies(result) | problems
     unscored = [one_line(b) for b in names if not any(f"{a}->{b}" in cells for a in names)]

@@ -33,7 +33,7 @@ def domain_names(paths: list[str]) -> list[str]:
 def check_folders(names: list[str], count: int) -> None:
     """Refuse a folder of domains that is given whole, or with its stray files, as by bench/*.
 
-    names are the user's own among the count domains.
+    names leaves out the built-in data sets, and count includes them.
     """
     paths = [Path(os.path.expanduser(name)) for name in names]
     folders = [path for path in paths if path.is_dir()]
@@ -93,13 +93,19 @@ def sources_and_targets(domains: dict[str, Dataset], source: str | None) -> dict
 
 
 def part_of_target(target: Dataset, most: int) -> Split:
-    """At most this many of a target's images, chosen by their hashes and never by their labels.
+    """At most this many of a target's distinct images, chosen by hash and never by label.
 
-    If we held out its test split, the labels chose that split. So we undo it here.
+    If we held out its test split, the labels chose that split. So we put those images back.
     """
     splits = [target.train, target.unlabelled, target.test if target.held_out else None]
     images = join([split for split in splits if split])
-    return replace(images[np.argsort(keys_of(images))[:most]], y=None)
+    return replace(images[np.unique(keys_of(images), return_index=True)[1][:most]], y=None)
+
+
+def few_pixels(images: Split) -> torch.Tensor:
+    """An even grid of each image's pixels, which is enough to judge its colours."""
+    step = math.ceil(images.x.shape[-1] / THUMBNAIL)
+    return images.x[..., ::step, ::step]
 
 
 def closest(new: Split, domains: dict[str, Dataset]) -> str:
@@ -110,8 +116,7 @@ def closest(new: Split, domains: dict[str, Dataset]) -> str:
     """
 
     def colours(split: Split) -> torch.Tensor:
-        step = math.ceil(split.x.shape[-1] / THUMBNAIL)
-        return torch.from_numpy(colours_of(split.x[..., ::step, ::step].numpy()))
+        return torch.from_numpy(colours_of(few_pixels(split).numpy()))
 
     asked, distance = colours(random_part(new, 100)), {}
     for name, domain in domains.items():

@@ -14,6 +14,8 @@ from PIL import Image
 
 import augment
 from plumbing import display
+from plumbing.dataset import Dataset, Split
+from plumbing.domains import part_of_target
 
 FLAGS = [*QUICK, "--flip", "--no-recolour", "--source", "a", "--epochs", 4]
 
@@ -111,6 +113,13 @@ def test_no_label_of_a_target_changes_a_prediction():
             assert (old["label"], old["confidence"]) == (new["label"], new["confidence"])
 
 
+def test_a_repeated_picture_counts_once_in_a_targets_colours():
+    x = torch.from_numpy(pictures(np.arange(5) % 4, seed=0)).movedim(3, 1)
+    images = Split(x[[0, 1, 2, 3, 4] * 20], None, np.arange(100))
+    part = part_of_target(Dataset(images, images[:0], []), most=5)
+    assert len(part.x.unique(dim=0)) == 5
+
+
 def test_tables_are_left_as_they_are():
     for seed, name in enumerate("ab"):
         x = np.random.default_rng(seed).random((40, 3))
@@ -121,7 +130,7 @@ def test_tables_are_left_as_they_are():
 
 def test_the_warning_goes_by_the_matched_mismatch(capsys):
     for plain, matched in (0.6, 0.1), (0.1, 0.6):
-        result = {"domains": ["a", "b"], "pairs": {}, "mismatch": {"a->b": plain}}
+        result = {"domains": ["a", "b"], "sources": {}, "pairs": {}, "mismatch": {"a->b": plain}}
         display.report(result | {"matched": {"pairs": {}, "mismatch": {"a->b": matched}}}, "ce")
         assert ("mismatch of 0.60" in capsys.readouterr().err) == (matched == 0.6)
 
