@@ -7,13 +7,14 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from plumbing import VERSION
 from plumbing.dataset import Dataset, checksum
 from plumbing.errors import Mistake
 from plumbing.files import atomic
-from plumbing.scoring import Seen, among, record
+from plumbing.scoring import Seen, among, record, takes_most_of_a_class
 
 FORMAT = 1
 KEYS = {"args", "model", "shape", "classes", "ranges", "checksum", "log"}
@@ -80,7 +81,7 @@ def upgraded(run: dict[str, Any]) -> dict[str, Any]:
         if run["log"] and (args["script"] in ("train_sup", "train_noisy") or args["loss"] == "ce"):
             later["unrecorded"] = run["checksum"]  # of the data whose labels it was trained on
             later["seen"] = torch.empty(0, dtype=torch.long)
-    if is_checkpoint and run.get("seen") is not None:  # a run since 0.7.0 has its own old_split
+    if is_checkpoint and run.get("seen") is not None:  # since 0.7.0, a run stores its own
         later["old_split"] = run["checksum"]
     return later | run | {"args": args}
 
@@ -93,7 +94,7 @@ def unpack(path: Path, remedy: str) -> Any:
                 raise zipfile.BadZipFile
             file.seek(0)
             # Many programs save their flags beside the weights. A Namespace holds only values.
-            # The context forbids its classes when it ends, so leave out one that the user allows.
+            # On exit, safe_globals forbids what it was given, even if the user had allowed it.
             is_allowed = Namespace in torch.serialization.get_safe_globals()
             with torch.serialization.safe_globals([] if is_allowed else [Namespace]):
                 return torch.load(file, map_location="cpu", weights_only=True)
@@ -107,14 +108,16 @@ def unpack(path: Path, remedy: str) -> Any:
 def seen_by(checkpoint: dict[str, Any], dataset: Dataset) -> Seen:
     """The samples whose labels these weights were trained on.
 
-    An earlier release may have made another split, with edited copies on both sides. old_split is
-    the checksum of its data. So is unrecorded, if it came before 0.4.0 and recorded no samples.
+    An earlier release may have made another split, with edited copies on both sides. So a run
+    that it trained on labels has old_split, the checksum of that run's data. A run before 0.4.0
+    kept no list of its samples, and has that checksum as unrecorded.
     """
     seen, same_data = Seen(checkpoint["seen"]), (None, checksum(dataset))
     may_leak = checkpoint["unrecorded"] not in same_data
     if checkpoint["old_split"] not in same_data and dataset.held_out:
-        only_in_test = dataset.test[~among(dataset.test, record(dataset.train))]
-        may_leak |= bool(among(only_in_test, checkpoint["seen"]).any())
+        test = dataset.test[~among(dataset.test, record(dataset.train))]
+        y = np.zeros(len(test)) if test.y is None else test.y.numpy()
+        may_leak |= takes_most_of_a_class(among(test, checkpoint["seen"]), y, least=1)
     doubt = "an earlier specl may have trained this network on today's test labels. Train it again"
     return seen._replace(doubt=doubt) if may_leak else seen
 

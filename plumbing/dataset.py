@@ -50,7 +50,7 @@ class Split:
 class HeldOut(NamedTuple):
     """About a test split that we made."""
 
-    in_order: Sequence[int] = ()  # the classes with edited copies, whose last images it has
+    in_order: Sequence[int] = ()  # the classes that are tested on their last images
     subfolders: int = 0  # how many whole subfolders it has
     untested: Sequence[int] = ()  # the classes whose ten or more samples are all copies of one
 

@@ -67,7 +67,7 @@ def scored(test: Split, dataset: Dataset, seen: Seen) -> Scored:
 
 
 def once_each(test: Split) -> np.ndarray:
-    """One row of each distinct sample. Its hash draws the row, since the labels may differ."""
+    """One row of each distinct sample. If their labels differ, the hash picks one at random."""
     keys = keys_of(test)
     order = np.lexsort((test.labels.numpy(), keys))
     distinct, first, counts = np.unique(keys[order], return_index=True, return_counts=True)

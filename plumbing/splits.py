@@ -71,7 +71,7 @@ def number_classes(
 def hold_out(
     listing: Listing, looks: Looks, subject_of: np.ndarray | None = None
 ) -> tuple[np.ndarray, HeldOut]:
-    """Marks the test samples, so that copies stay on one side. looks describes the labelled."""
+    """Marks the test samples, so that copies stay on one side. looks has the labelled ones'."""
     is_labelled = ~listing.unlabelled
     subject_of = (np.full(len(listing), "") if subject_of is None else subject_of)[is_labelled]
     labelled = listing[is_labelled]
@@ -88,7 +88,7 @@ def hold_out(
 
     in_order = []
     if colours is not None:
-        loose = np.unique(leader[~np.isin(y[leader], y[subject_of != ""])])  # in no subject's class
+        loose = np.unique(leader[~np.isin(y[leader], y[subject_of != ""])])  # without subfolders
         for members in copies.side_by_side(labelled[loose], colours[loose]):
             is_test[loose[members]] = last_tenth(colours[loose[members]])
             in_order.append(int(y[loose[members[0]]]))
