@@ -7,14 +7,13 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from plumbing import VERSION
 from plumbing.dataset import Dataset, checksum
 from plumbing.errors import Mistake
 from plumbing.files import atomic
-from plumbing.scoring import Seen, among, record, takes_most_of_a_class
+from plumbing.scoring import Seen, among, record
 
 FORMAT = 1
 KEYS = {"args", "model", "shape", "classes", "ranges", "checksum", "log"}
@@ -115,9 +114,9 @@ def seen_by(checkpoint: dict[str, Any], dataset: Dataset) -> Seen:
     seen, same_data = Seen(checkpoint["seen"]), (None, checksum(dataset))
     may_leak = checkpoint["unrecorded"] not in same_data
     if checkpoint["old_split"] not in same_data and dataset.held_out:
-        test = dataset.test[~among(dataset.test, record(dataset.train))]
-        y = np.zeros(len(test)) if test.y is None else test.y.numpy()
-        may_leak |= takes_most_of_a_class(among(test, checkpoint["seen"]), y, least=1)
+        # Even one is a sign: after --limit, most were not trained on, but their copies were.
+        only_in_test = dataset.test[~among(dataset.test, record(dataset.train))]
+        may_leak |= bool(among(only_in_test, checkpoint["seen"]).any())
     doubt = "an earlier specl may have trained this network on today's test labels. Train it again"
     return seen._replace(doubt=doubt) if may_leak else seen
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from plumbing import checkpoints, devices, display, edits, flags, scoring, weights
-from plumbing.copies import FEW
+from plumbing.copies import FEW, are_few, keys_of
 from plumbing.dataset import Dataset
 from plumbing.domains import domain_names
 from plumbing.errors import Mistake, some
@@ -123,9 +123,9 @@ def way_back(settings: dict[str, Any], out: str) -> str:
 
 def check_old_result(out: Path, result: dict[str, Any], dataset: Dataset, seen: Seen) -> None:
     """Refuse to repeat another release's accuracy, if we now score other test samples."""
-    # If an adaptation run on images has the key left_out, it has scored no copies on its targets.
-    copies_were_left_out = "left_out" in result and dataset.ranges is None
-    if "linear" in result or (result.get("pairs") and not copies_were_left_out):
+    # An adaptation run on images with the key left_out scored no copies, but perhaps repeats.
+    is_sound = "left_out" in result and dataset.ranges is None and are_few(keys_of(dataset.test))
+    if "linear" in result or (result.get("pairs") and not is_sound):
         if dataset.leak:
             raise Mistake(f"the accuracy in {out} is false: {dataset.leak}; {AFRESH}")
         if not dataset.testable or scoring.too_many_classes(dataset):
