@@ -161,7 +161,9 @@ def layout(root: Path, look: Look, taught: Sequence[str] = ()) -> Layout:
     return hold_out(root, inner, train, look, taught)
 
 
-def hold_out(root: Path, inner: str, files: Listing, look: Look, taught: Sequence[str]) -> Layout:
+def hold_out(
+    root: Path, inner: str, files: Listing, look: Look, taught: Sequence[str] = ()
+) -> Layout:
     """layout's result for class folders without a test folder. They lie in root/inner."""
     assert files.y is not None
     paths = [name.removeprefix(inner) for name in files.ids.tolist()]

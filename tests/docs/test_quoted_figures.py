@@ -32,7 +32,8 @@ def by_seed(key, matched=False, edited=False, **flags):
     """One figure of each run with these flags. Edited runs are those of exercise 8."""
     runs = [result for result in RUNS if result["run"].endswith("-view") == edited]
     chosen = [result for result in runs if flags.items() <= result["args"].items()]
-    chosen = [result | result["matched"] if matched else result for result in chosen]
+    if matched:
+        chosen = [result | result["matched"] for result in chosen if "matched" in result]
     found = [(r["args"]["seed"], r.get("pairs", {}).get(key, r.get(key))) for r in chosen]
     return {seed: figure for seed, figure in found if figure is not None}
 
@@ -135,7 +136,7 @@ def test_every_row_of_gains_is_checked():
     ],
 )
 def test_a_row_of_noisy_labels_is_that_of_the_stored_runs(row, flags):
-    section = RESULTS.split("## Noisy labels")[1]
+    section = RESULTS.split("## Noisy labels")[1].split("## ")[0]
     expected = [spread(key, **NOISY | flags) for key in ("last5_mean", "knn")]
     assert cells_after(row, section) == expected
 
