@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -63,6 +64,11 @@ def refusal(script, *flags):
     line = done.stderr.strip()
     assert line.startswith("error: ")
     return line
+
+
+def has_accuracy(said):
+    """Whether this output gives an accuracy. Unlike other shares, those have two decimals."""
+    return bool(re.search(r"\d\.\d\d%", said))
 
 
 def start(script, *flags, processes=None, env=ENV):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, refusal, run, train
+from helpers import ROOT, has_accuracy, refusal, run, train
 from PIL import Image
 from test_folders import load
 
@@ -310,12 +310,15 @@ def test_a_run_of_0_5_0_whose_split_has_changed_gets_a_figure_only_if_it_saw_no_
     shutil.copytree(ROOT / "tests/stored_runs/0.5.0" / name, "out")
     x, y = survey(200)
     np.savez("survey.npz", x_train=x, y_train=y)
+    saved = torch.load("out/checkpoint.pt")
+    saved["args"]["dataset"] = str(Path("survey.npz").resolve())  # as a run here would store it
+    torch.save(saved, "out/checkpoint.pt")
     flags = ["--dataset", "survey.npz", "--width", 4, "--depth", 1, "--epochs", 1]
     line = refusal(f"train_{name[-3:]}", *flags, "--batch-size", 64, "--out", "out")
     assert "split it in another way" in line
     for more in "--limit 50", "--predict survey.npz --out p.csv", "--export f.npz":
         said = run("probe", "--checkpoint", "out", "--dataset", "survey.npz", *more.split()).stdout
-        assert ("no accuracy" in said) == ("%" not in said) == (name == "oversampled_sup")
+        assert ("no accuracy" in said) == (not has_accuracy(said)) == (name == "oversampled_sup")
     exported = np.load("f.npz")
     stored = np.load("out/features.npy")[exported["rows_test"]]
     np.testing.assert_allclose(exported["x_test"], stored, atol=1e-5)
@@ -339,7 +342,7 @@ def test_an_old_run_is_not_scored_on_edited_copies_of_its_samples(was_split_by_o
     monkeypatch.setattr(copies, "is_above", lambda *_: not was_split_by_order)
     for more in "", "--limit 100", "--predict a.npz --out p.csv":
         said = run("probe", "--checkpoint", "out", *more.split()).stdout
-        assert "Train it again" in said and "%" not in said
+        assert "Train it again" in said and not has_accuracy(said)
     assert "linear" not in train("train_ssl", *flags, "--init", "out", out="child")
     assert "linear" not in train("train_ssl", *flags, "--init", "child", out="last")
     assert "linear" not in probe.main(["--checkpoint", "last"])

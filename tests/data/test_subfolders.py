@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, refusal, run, save_folder, train
+from helpers import QUICK, has_accuracy, refusal, run, save_folder, train
 from PIL import Image
 from test_folders import load
 
@@ -153,7 +153,7 @@ def test_an_old_run_whose_split_leaked_gives_features_and_predictions_but_no_acc
     assert "split it in another way" in refusal("train_sup", *flags, "--out", "out")
     for more in "", "--limit 50", "--export f.npz --predict scans --out p.csv":
         done = run("probe", "--checkpoint", "out", *more.split())
-        assert "no accuracy" in done.stdout and "%" not in done.stdout
+        assert "no accuracy" in done.stdout and not has_accuracy(done.stdout)
     assert Path("f.npz").exists() and Path("p.csv").exists()
     assert "linear" not in train("train_sup", *flags, "--init", "out", out="tuned")
     assert "%" not in run("probe", "--checkpoint", "tuned").stdout
