@@ -13,6 +13,7 @@ from helpers import QUICK, ROOT, run, textures, train
 from PIL import Image
 
 import augment
+import evaluate
 from plumbing import display
 from plumbing.dataset import Dataset, Split
 from plumbing.domains import part_of_target
@@ -83,12 +84,18 @@ def test_matching_repairs_a_second_camera_and_predict_gives_that_figure(loss):
     assert probed.stdout.count("average") == 2 and probed.stderr == ""
 
 
-def test_a_target_that_differs_only_in_its_shares_of_the_classes_keeps_its_colours():
+def test_a_target_that_differs_only_in_its_shares_of_the_classes_keeps_its_colours(monkeypatch):
     colours = np.array([[170, 90, 90], [90, 170, 90], [90, 90, 170], [120, 120, 120]])
     for seed, (name, y) in enumerate({"a": np.arange(80) % 4, "b": np.arange(80) // 70}.items()):
         noise = np.random.default_rng(seed).integers(-30, 30, (80, 16, 16, 3))
         np.savez(name, x_train=colours[y][:, None, None] + noise, y_train=y)  # colour is the class
+    maps = []
+    monkeypatch.setattr(
+        evaluate, "colour_map", lambda *pair: maps.append(augment.colour_map(*pair)) or maps[-1]
+    )
     result = train("train_uda", "--domains", "a.npz", "b.npz", *FLAGS, "--loss", "ce")
+    target = torch.from_numpy(np.load("b.npz")["x_train"]).movedim(3, 1) / 255
+    assert (maps[-1](target) - target).abs().mean() < 0.02
     assert result["pairs"]["a->b"] == result["matched"]["pairs"]["a->b"] == 100
 
 
