@@ -7,7 +7,7 @@ Images must have three channels, so repeat a grey channel three times.
 Every sample gets its own random changes. That is why we do not call torchvision's transforms:
 given a batch, they change all of its images in the same way.
 
-The last function, colour_map, is no random view. It gives one domain the colours of another.
+The last function, colour_map, is not a view. It gives one domain the colours of another.
 """
 
 import math

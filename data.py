@@ -251,7 +251,7 @@ def read(
 ) -> Dataset:
     """A data set in the CPU's memory. It is scaled as like says, or else as args says.
 
-    For a target, taught has the source's classes. Its test split may have any of them.
+    In adaptation, taught lists the source's classes. A target's test split may have any of them.
     """
     root, size, limit = Path(os.path.expanduser(args.data_dir)), args.image_size, args.limit
     scaling = like or args._scaling

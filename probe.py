@@ -108,8 +108,8 @@ def probabilities(scores: Tensor, kind: str) -> Tensor:
 def training_rows(train: Split, new: Split) -> Tensor:
     """For each sample to label: its row in train, or -1 if it is a new sample.
 
-    An image is known by its content. But two customers can have equal rows, so a table's rows are
-    new unless it holds every training row, in its old place.
+    We recognise an image by its content. But two customers can have equal rows. So we recognise
+    a table's rows only if the table has every training row, each at its old row number.
     """
     rows = torch.full((len(new),), -1)
     if train.x.ndim > 2:
@@ -151,20 +151,20 @@ def predict(model: Encoder, run: Reopened, kind: str, args: Namespace) -> dict[s
     # probe does so only if it has few samples for each feature.
     rows = training_rows(dataset.train, new)
     groups = torch.from_numpy(np.unique(copies.keys_of(dataset.train), return_inverse=True)[1])
-    is_known = rows >= 0
-    known, distinct = int(is_known.sum()), int(groups.max()) + 1
-    if known and (kind != "linear probe" or distinct < classifiers.FOLDS):
-        warn(f"the classifier was fitted on {known:,} of these samples, and may repeat errors")
-    elif known and distinct < SAMPLES_PER_FEATURE * f.shape[1]:
+    is_old = rows >= 0
+    count, distinct = int(is_old.sum()), int(groups.max()) + 1
+    if count and (kind != "linear probe" or distinct < classifiers.FOLDS):
+        warn(f"the classifier was fitted on {count:,} of these samples, and may repeat errors")
+    elif count and distinct < SAMPLES_PER_FEATURE * f.shape[1]:
         y, r = dataset.train.y.to(f.device), len(dataset.classes)
         scores = classifiers.cross_validated(f, y, r, groups, live).cpu()
-        confidence[is_known], labels[is_known] = scores[rows[is_known]].softmax(dim=1).max(dim=1)
+        confidence[is_old], labels[is_old] = scores[rows[is_old]].softmax(dim=1).max(dim=1)
         live("")
         if seen.hashes is None:
-            say(f"{known:,} are training samples: each is labelled by a probe fitted without it")
-    if known and seen.hashes is not None:
+            say(f"{count:,} are training samples: each is labelled by a probe fitted without it")
+    if count and seen.hashes is not None:
         say(
-            f"{known:,} are training samples, and this network was trained on labels, so it may"
+            f"{count:,} are training samples, and this network was trained on labels, so it may"
             " repeat their errors. To find wrong labels, use a run of train_ssl.py"
         )
 

@@ -114,7 +114,7 @@ def seen_by(checkpoint: dict[str, Any], dataset: Dataset) -> Seen:
     seen, same_data = Seen(checkpoint["seen"]), (None, checksum(dataset))
     may_leak = checkpoint["unrecorded"] not in same_data
     if checkpoint["old_split"] not in same_data and dataset.held_out:
-        # Even one is a sign: after --limit, most were not trained on, but their copies were.
+        # One test sample that was trained on shows that the split has changed.
         only_in_test = dataset.test[~among(dataset.test, record(dataset.train))]
         may_leak |= bool(among(only_in_test, checkpoint["seen"]).any())
     doubt = "an earlier specl may have trained this network on today's test labels. Train it again"

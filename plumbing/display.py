@@ -125,7 +125,7 @@ def transfer_summary(result: dict[str, Any]) -> str:
         lines[-1] += " (how far the predicted classes' shares are from the source's; 0 is best)"
     if "matched" in result:
         lines.append("with the colours matched to the source's, which is what --predict gives:")
-        sources = result["sources"] if result["pairs"] else {}  # alone, they would only repeat
+        sources = result["sources"] if result["pairs"] else {}  # matching does not change these
         lines += transfer_figures(result["matched"] | {"domains": names, "sources": sources})
     lines += [f"{one_line(pair)} has no accuracy: {text}" for pair, text in problems.items()]
     cells = accuracies(result) | problems

@@ -93,9 +93,10 @@ def sources_and_targets(domains: dict[str, Dataset], source: str | None) -> dict
 
 
 def part_of_target(target: Dataset, most: int) -> Split:
-    """At most this many of a target's distinct images, chosen by hash and never by label.
+    """At most this many of a target's distinct images. No label affects which ones.
 
-    If we held out its test split, the labels chose that split. So we put those images back.
+    We take the smallest hashes, since the images' order can depend on their labels. So does a
+    test split that we held out, and we put those images back first.
     """
     splits = [target.train, target.unlabelled, target.test if target.held_out else None]
     images = join([split for split in splits if split])

@@ -61,10 +61,10 @@ def check_same_run(script: Path, args: Namespace, checksum: int, saved: dict[str
         os.path.isabs(name) and not os.path.exists(name) for name in flags.data_names(old)
     )
     ignored = []
-    if same_data or is_gone:  # the checksum tells whether it is the same data, and not the path
+    if same_data or is_gone:  # the data has moved, so its checksum decides, and not its path
         ignored += ["dataset", flags.data_key(args.script)]
     if args.script == "train_uda" and place_of_source(old) == place_of_source(args):
-        ignored += ["source"]  # which is named after its folder
+        ignored += ["source"]  # a renamed folder gives the same source a new name
     if not same_data:  # these defaults follow the data, so blame the data
         ignored += ["batch_size", "epochs"]
     changed = {k: v for k, v in flags.differing(args, saved["args"]).items() if k not in ignored}
@@ -81,6 +81,7 @@ def check_same_run(script: Path, args: Namespace, checksum: int, saved: dict[str
 
 
 def place_of_source(args: Namespace) -> int | None:
+    """Which of --domains is the --source, counted from 0."""
     return domain_names(args.domains).index(args.source) if args.source else None
 
 

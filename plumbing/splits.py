@@ -71,7 +71,7 @@ def number_classes(
 def hold_out(
     listing: Listing, looks: Looks, subject_of: np.ndarray | None = None
 ) -> tuple[np.ndarray, HeldOut]:
-    """Marks the test samples, so that copies stay on one side. looks has the labelled ones'."""
+    """Marks the test samples, so that copies stay on one side. looks has no unlabelled sample."""
     is_labelled = ~listing.unlabelled
     subject_of = (np.full(len(listing), "") if subject_of is None else subject_of)[is_labelled]
     labelled = listing[is_labelled]
