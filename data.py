@@ -43,15 +43,19 @@ EVERY: dict[str, Any] = {
     # Not in the paper. They keep the first steps from collapsing the embeddings (erratum 10).
     "warmup": 0.1,  # the learning rate rises over the first tenth of the run
     "clip": 1.0,  # the largest norm of a gradient
+    # Whether the head ends in a BatchNorm. The paper does not say. None means: see WITH_OUTPUT_BN.
+    "output_bn": None,
     # Not in the paper: settings of our own backbones, and of DACL's views (docs/dacl.md).
     "view_scale": 1.0,  # a view's side, divided by the image's
     "alpha": 0.9,  # DACL's mix of two samples keeps at least this share of the first
     "rho": 0.1,  # the share of values that DACL's binary mix swaps
     "sigma": 0.1,  # the standard deviation of the gaussian views
-    "output_bn": False,  # the head does not end in a BatchNorm
     "width": 256,  # of the backbones pooled, halves and mlp
     "depth": 12,  # the mlp's number of layers
 }
+# Trained from scratch, the paper's networks end their head in a BatchNorm. Without it, tau costs
+# accuracy (docs/results.md). The demo's network has none, so that it has a mean for tau to remove.
+WITH_OUTPUT_BN = ("preact18", "resnet50")
 RECIPES: dict[str, dict[str, Any]] = {
     # The paper's (B.2). ImageNet-100 and DomainNet are large. All other images count as small.
     "small images": EVERY | dict(arch="preact18", batch_size=512, epochs=200),
@@ -105,7 +109,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 # Not in the paper: train_uda.py's demo. With the settings of "demo", it is too short to adapt.
 RECIPES["demo's domains"] = RECIPES["fast"] | dict(recipe="fast", width=128, epochs=20, tau=0.1)
 RECIPE_CHOICES = {  # the values of --recipe, as --help explains them
-    "paper": "is B.2, plus a warm-up and gradient clipping.",
+    "paper": "is B.2, plus a warm-up, gradient clipping and --output-bn.",
     "fast": "is ours, for quick experiments on a laptop.",
     "photos": "is ours too: a little slower, and more accurate on photographs.",
 }
@@ -115,7 +119,7 @@ IN_HELP = {"the demo": RECIPES["demo"], "CIFAR": RECIPES["small images"]}  # --h
 def recipe(*names: str, choice: str | None) -> dict[str, Any]:
     """The defaults for these data sets at this --recipe. The first name chooses among RECIPES.
 
-    A default of None depends on the samples. your_data.py fills it in once they are loaded.
+    A default of None depends on the network or on the samples. your_data.py fills it in.
     """
     choice = choice or "paper"
     if arrays.is_table(names[0]):

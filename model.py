@@ -126,6 +126,7 @@ def projection(widths: Sequence[int], output_bn: bool) -> nn.Sequential:
     head = nn.Sequential(*dense(widths[:-1]), nn.Linear(widths[-2], widths[-1]))
     # The paper does not say how its head ends. That of HaoChen et al. (2021) ends in a BatchNorm,
     # which makes the mean embedding zero at the start. Its bias can learn a mean later.
+    # The scripts add it to preact18 and resnet50 by default.
     if output_bn:
         head.append(nn.BatchNorm1d(widths[-1]))
     return head

@@ -7,8 +7,8 @@ Here any two samples of one class are a positive pair. Otherwise this is train_s
 
 The paper's settings (B.2) are the defaults on CIFAR and the digits: PreAct-ResNet-18, batches of
 512, and 200 epochs of SGD at a learning rate of 0.1, with cosine decay and a weight decay of 5e-4.
-We add a warm-up and gradient clipping, and do not mirror digits. The demo takes a small network
-for 10 epochs. RECIPES in data.py holds all of these numbers.
+We add a warm-up, gradient clipping and a BatchNorm at the head's end, and do not mirror digits.
+The demo takes a small network for 10 epochs. RECIPES in data.py holds all of these numbers.
 
 The same command continues an interrupted run. After editing the code, add --overwrite to restart.
 """

@@ -17,7 +17,7 @@ from torch import Tensor
 import augment
 import classifiers
 import data
-from model import pooled
+from model import BASELINES, pooled
 from plumbing import (
     arrays,
     checkpoints,
@@ -56,6 +56,9 @@ def settings(
         is_left_to_the_test = name in CHANGES and getattr(args, name) is None
         if getattr(given, name) is None and not is_left_to_the_test:
             setattr(args, name, value)
+    if args.output_bn is None:
+        is_new_projection = not args.init and args.loss not in BASELINES
+        args.output_bn = is_new_projection and args.arch in data.WITH_OUTPUT_BN
     flags.check(args, is_table=arrays.is_table(args.dataset))
     return args
 

@@ -33,6 +33,7 @@ from torchvision import transforms
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import augment  # noqa: E402
+import data  # noqa: E402
 import train_ssl  # noqa: E402
 from model import Encoder, build  # noqa: E402
 from plumbing import devices, flags, run  # noqa: E402
@@ -125,7 +126,7 @@ class TwoViews(Dataset):
 
 def usual_step(job: Namespace) -> Callable[[Tensor, Tensor], None]:
     """The same network, eager, in float32 and the default memory format."""
-    model = Encoder(job.task).to(job.device)
+    model = Encoder(job.task, output_bn=job.task in data.WITH_OUTPUT_BN).to(job.device)
     model.backbone[0] = torch.nn.Identity()  # the transforms normalise
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4)
     criterion: Callable[[Tensor, Tensor], Tensor] = spectral_loss

@@ -21,7 +21,7 @@ from plumbing.errors import Mistake, warn
 # A run may be continued with other values for these flags. All other flags are its settings.
 FREE = ("data_dir", "device", "compile", "eval_every", "out", "overwrite", "batch_size_given")
 
-Recipe = dict[str, Any]  # a default for each flag; None is filled in once the data is loaded
+Recipe = dict[str, Any]  # a default for each flag; your_data.py fills in each None
 
 
 class Parser(ArgumentParser):
@@ -132,8 +132,9 @@ def training(
     add(
         "--output-bn",
         None,
-        "end the head with a BatchNorm, like HaoChen et al.",
-        action="store_true",
+        "end the head with a BatchNorm, like HaoChen et al. (default: on if preact18 or resnet50 is"
+        " trained from scratch)",
+        action=BooleanOptionalAction,
     )
     add(
         "--init",

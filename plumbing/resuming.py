@@ -110,7 +110,7 @@ def way_back(settings: dict[str, Any], out: str) -> str:
     words, dropped = [], []
     for key, value in settings.items():
         flag = key.replace("_", "-")
-        if value is False and key in ("flip", "recolour", "blur"):
+        if value is False and key in ("flip", "recolour", "blur", "output_bn"):
             words.append(f"--no-{flag}")
         elif value is None or value is False:
             dropped.append(f"--{flag}")
