@@ -1,4 +1,4 @@
-"""Read the user's runs, gather the seeds of each method, and name it by the flags they chose."""
+"""Read the user's runs, gather the seeds of each method, and name it by how it differs."""
 
 import importlib
 import json
@@ -15,6 +15,8 @@ from plumbing.errors import Mistake, one_line, warn
 Methods = dict[str, list[Result]]  # a name, and the runs that differ only in their seed
 FIRST = ("script", "dataset", "domains", "loss", "tau", "mu")  # the order of a name's parts
 SYMBOLS = {"tau": "τ", "mu": "μ"}
+OUR_LOSSES = ("spectral", "infonce", "ce", "focal", "gce")
+FOR_ANY_LOSS = {"script", "dataset", "domains", "loss", "limit", "init", *data.RECIPES["demo"]}
 
 
 def read_run(folder: Path) -> Result:
@@ -25,7 +27,7 @@ def read_run(folder: Path) -> Result:
     settings = {key: value for key, value in flags.settings(args).items() if key not in ignored}
     if "chosen" not in run:  # a run from before 0.4.0, so compare it with today's defaults
         defaults = flags.settings(importlib.import_module(args.script).parse_args([]))
-        defaults |= data.recipe(args.dataset, choice=args.recipe)
+        defaults |= data.recipe(args.dataset, choice=args.recipe) | {"output_bn": False}
         run["chosen"] = [key for key in settings if settings[key] != defaults.get(key)]
     settings["script"] = Path(edits.made_by(run)).stem  # a student's copy gets a row of its own
     scores = {name: run[key] for key, name in MEASURES.items() if key in run}
@@ -106,6 +108,21 @@ def group_seeds(runs: list[Result]) -> list[list[Result]]:
     return groups
 
 
+def chosen_settings(run: Result, runs: list[Result]) -> set[str]:
+    """The settings that any of the runs chose, as far as they matter to this run's loss.
+
+    We cannot know which flags a student's loss reads, or which new flags belong to it. So a flag
+    such as --tau counts for that loss only if a run of that loss chose it.
+    """
+    loss = run["args"]["loss"]
+    alike = OUR_LOSSES if loss in OUR_LOSSES else (loss,)
+    chosen = {"output_bn"}  # its default depends on the network, and on the release
+    for other in runs:
+        is_alike = other["args"]["loss"] in alike
+        chosen |= other["chosen"] if is_alike else other["chosen"] & FOR_ANY_LOSS
+    return chosen
+
+
 def name_methods(runs: list[Result]) -> tuple[Methods, str]:
     """Each method under its name, and a line that lists the flags that all methods share."""
     groups = group_seeds(runs)
@@ -113,15 +130,11 @@ def name_methods(runs: list[Result]) -> tuple[Methods, str]:
     varied = (differences(runs) - {"epochs"}) | differences(trained)
     names = []
     for run, *_ in groups:
-        keys = run["chosen"] & varied
-        if run["untrained"]:
-            name = f"untrained, {describe(run, keys - {'epochs'})}".strip(", ")
-        elif keys:
-            name = describe(run, keys)
-        else:  # it has no choice of its own, so name the defaults that were varied for its loss
-            rivals = [other for other in trained if other["args"]["loss"] == run["args"]["loss"]]
-            keys = differences(rivals) or {"loss"}
-            name = describe(run, keys) if len(keys) <= 2 else "defaults"
+        keys = chosen_settings(run, runs) & varied
+        if run["untrained"]:  # the settings of training do not matter to it
+            name = f"untrained, {describe(run, (keys & run['chosen']) - {'epochs'})}".strip(", ")
+        else:
+            name = describe(run, keys or {"loss"})
         if len({other["code"]["specl"] for other in runs}) > 1:
             name += f", specl {one_line(run['code']['specl'])}"
         names.append(name + (" (stale)" if run["stale"] else ""))

@@ -4,6 +4,8 @@
     python experiments/reproduce.py 1 --dataset cifar10 --seed 0        # for a GPU
     python experiments/reproduce.py 1 --dry-run                         # for a scheduler
 
+Below a table of the paper stand our own full runs, as far as docs/runs has any.
+
 Finished runs are skipped, interrupted ones continue, and tables share the runs that they have in
 common. Any other flag, such as --data-dir or --overwrite, goes to the scripts. Each run is one
 process. For several GPUs, start the lines of --dry-run with `torchrun --nproc-per-node gpu`.
@@ -12,6 +14,7 @@ process. For several GPUs, start the lines of --dry-run with `torchrun --nproc-p
 import importlib
 import json
 import os
+import re
 import shlex
 import signal
 import statistics
@@ -25,7 +28,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from experiments import results  # noqa: E402
-from experiments.tables import NAMES, Table, table  # noqa: E402
+from experiments.tables import ALWAYS_SMALL, NAMES, Table, table  # noqa: E402
 from plumbing import flags, weights  # noqa: E402
 from plumbing.errors import Mistake, launch, warn  # noqa: E402
 
@@ -112,15 +115,23 @@ def finished(runs: Path, commands: dict[str, list[str]]) -> dict[str, results.Re
     stored = stored_runs(runs) if runs.is_file() else {}
     found = {}
     for out, (script, *words) in commands.items():
-        result = stored.get(Path(out).name)
-        if (file := Path(out, "result.json")).exists():
-            try:
-                result = results.read(file.read_bytes())
-            except (OSError, *results.DAMAGE):
-                warn(f"{file} cannot be read, which leaves a gap; delete it, and run again")
-        if result and is_run_of(parse(script, words), result):
-            found[out] = result
+        name = Path(out).name
+        # A run whose head was the default does not have that flag in its name.
+        for folder in dict.fromkeys([name, re.sub("-output_bn=(True|False)", "", name)]):
+            result = stored.get(folder) or result_in(runs / folder)
+            if result and is_run_of(parse(script, words), result):
+                found.setdefault(out, result)
     return found
+
+
+def result_in(folder: Path) -> results.Result:
+    """The result of the run in this folder, or {}."""
+    if (file := folder / "result.json").exists():
+        try:
+            return results.read(file.read_bytes())
+        except (OSError, *results.DAMAGE):
+            warn(f"{file} cannot be read, which leaves a gap; delete it, and run again")
+    return {}
 
 
 def stored_runs(file: Path) -> dict[str, results.Result]:
@@ -183,11 +194,32 @@ def table_text(
     return results.markdown(lines)
 
 
+def our_full_runs(grid: Table, cells: Cells, paper: dict[str, list[float]]) -> list[str]:
+    """The cells that the runs in docs/runs fill, with a title and a table for each kind of head."""
+    stored = [result_in(folder) for folder in sorted((ROOT / "docs" / "runs").glob("*/"))]
+    wanted = {command[-1]: command for seeds in cells.values() for command in seeds}
+    settings = {out: parse(script, words) for out, (script, *words) in wanted.items()}
+    parts = []
+    for output_bn, head in (True, "--output-bn"), (False, "--no-output-bn"):
+        found = {}
+        for (out, args), run in product(settings.items(), filter(None, stored)):
+            args.output_bn = output_bn
+            if is_run_of(args, run):
+                found[out] = run
+        filled = [cell for cell in cells if any(command[-1] in found for command in cells[cell])]
+        if filled:
+            rows, columns = map(set, zip(*filled, strict=True))
+            kept = {(r, c): seeds for (r, c), seeds in cells.items() if r in rows and c in columns}
+            parts.append(f"**Our runs in docs/runs, with {head}**")
+            parts.append(table_text(grid, kept, found, paper))
+    return parts
+
+
 def report(grid: Table, cells: Cells, found: dict[str, results.Result], args: Namespace) -> str:
     printed = json.loads((ROOT / "experiments" / "paper.json").read_bytes())
     paper = printed.get(args.table, {}) if args.scale == "paper" else {}
     name = f"Table {args.table}" if args.table in printed else args.table
-    is_small = args.scale == "laptop" or args.table.endswith("-fast")
+    is_small = args.scale == "laptop" or args.table in ALWAYS_SMALL
     title = f"**{name}, {'laptop' if is_small else 'full'} scale: {grid.title}**"
     if extra := shlex.join(word for word in args.extra if word != "--overwrite"):
         title += f" with {results.escaped(extra)}, unless a label says otherwise"
@@ -195,7 +227,9 @@ def report(grid: Table, cells: Cells, found: dict[str, results.Result], args: Na
     if matched := {out: run | run["matched"] for out, run in found.items() if "matched" in run}:
         parts.append("**With the colours matched to the source's (not in the paper)**")
         parts.append(table_text(grid, cells, matched, paper={}))
-    return "\n\n".join(parts) + f" Seeds: {', '.join(map(str, args.seed))}."
+    parts[-1] += f" Seeds: {', '.join(map(str, args.seed))}."
+    parts += sorted({results.escaped(run["note"]) for run in found.values() if "note" in run})
+    return "\n\n".join(parts + (our_full_runs(grid, cells, paper) if paper else []))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -192,6 +192,8 @@ def draw(methods: Methods, measures: list[str], shared: str) -> dict[str, Figure
     if labelled := {name: run for name, run in first.items() if run.get("class_cosines")}:
         pictures["class_cosines"] = draw_cosines(labelled), "Class means of the first seed"
     for name, run in first.items():
+        if not (run["folder"] / "checkpoint.pt").exists():  # as in docs/runs
+            continue
         try:
             found[name] = embeddings(run["folder"])
         except Mistake as error:

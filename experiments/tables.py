@@ -12,7 +12,8 @@ import data
 
 TAUS = [0, 0.1, 0.2, 0.5, 1]
 NAMES = ["1", "2", "3", "4", "5", "6", "8", "9", "10", "11", "12"]
-NAMES += ["2-fast", "10-fast", "dacl", "recipe", "flips"]  # these are not in the paper
+ALWAYS_SMALL = ["2-fast", "10-fast", "heads"]  # these tables suit a CPU, whatever the --scale
+NAMES += [*ALWAYS_SMALL, "dacl", "recipe", "flips"]  # these are not in the paper
 LAPTOP_DIGITS = (
     "--domains mnist usps --limit 7000 --image-size 16 --arch small --batch-size 256 --epochs 10"
 )
@@ -22,6 +23,11 @@ LAPTOP_NOISY = "--limit 512 --image-size 16 --batch-size 64 --epochs 400"
 FAST_DEMO = "--recipe fast --width 128 --epochs 20"
 FAST_DIGITS = (
     "--domains mnist usps mnist-m --source mnist --limit 7000 --recipe fast --width 128 --epochs 18"
+)
+
+# This run has a sixth of the paper's steps, so it takes six times the paper's weight decay.
+SMALL_CIFAR = (
+    "--arch small --view-scale 0.5 --no-blur --epochs 16 --batch-size 256 --weight-decay 0.003"
 )
 
 
@@ -54,7 +60,7 @@ def table(name: str, laptop: bool, taus: Sequence[float] = ()) -> Table:
     grid = definition(name, laptop)
     if plain := grid.rows.get("τ = 0"):
         grid.rows |= by_tau(sorted(taus), plain.removesuffix(" --tau 0"))
-    if laptop or name.endswith("-fast"):
+    if laptop or name in ALWAYS_SMALL:
         grid.rows = {"untrained": "--epochs 0", **grid.rows}
     return grid
 
@@ -136,6 +142,20 @@ def definition(name: str, laptop: bool) -> Table:
             columns = by_pair(flags, list(permutations(data.DOMAINS[group], 2)))
             rows = {"ERM": "--loss ce --source {source}"} | by_tau(TAUS)
             return Table("adaptation between all pairs of domains", rows, columns, average=True)
+        case "heads":
+            keys = {"linear": "linear", "class mean": "class_mean", "rank": "rank"}
+            heads = {"no BatchNorm": "--no-output-bn", "BatchNorm": "--output-bn"}
+            rows = {
+                f"{head}, {tau}": flags
+                for head, flag in heads.items()
+                for tau, flags in by_tau([0, 0.5, 5], flag).items()
+            }
+            columns = {
+                f"{dataset} {label}": (f"train_ssl --dataset {dataset} {flags}", key)
+                for dataset, flags in {"cifar100": SMALL_CIFAR, "demo": ""}.items()
+                for label, key in keys.items()
+            }
+            return Table("the head's last layer; rank counts directions", rows, columns)
         case "recipe":
             ours = "--warmup {warmup} --clip {clip}".format(**data.EVERY)
             rows = {"our defaults": ours, "no warm-up or clip": "--warmup 0 --clip 0"}

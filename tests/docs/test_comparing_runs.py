@@ -78,7 +78,8 @@ for _ in range(2):
     figures.main(["--runs", *glob.glob("runs/*")])
 """
     rows = re.findall(r"^\| (.*?) \| 0, 1 \| (.*?) \|", output_of(program), re.M)
-    names = {"untrained", "τ = 0", "τ = 0.5", "loss = barlow, lambd = 0.02"}
+    names = {"untrained", "loss = barlow, lambd = 0.02"}
+    names |= {"loss = spectral, τ = 0", "loss = spectral, τ = 0.5"}
     assert len(rows) == 8 and dict(rows).keys() == names
     x = [json.loads(f.read_text())["linear"] for f in Path("runs").glob("*barlow*/result.json")]
     expected = f"{statistics.mean(x):.2f} ± {statistics.stdev(x):.2f}"
@@ -91,6 +92,22 @@ def test_a_flag_that_was_added_later_splits_no_seeds():
     fake("--tau 0 --seed 1", new_flags={"lambd": 0.005})
     fake("--tau 1", new_flags={"lambd": 0.005})
     assert seeds() == {"τ = 0": [0, 1], "τ = 1": [0]}
+
+
+def test_a_setting_that_differs_is_named_in_every_row_though_it_is_a_default():
+    fake("--tau 0"), fake("--loss infonce --lr 0.2")
+    assert list(seeds()) == [
+        "loss = spectral, τ = 0, lr = 0.1",
+        "loss = infonce, τ = 0.5, lr = 0.2",
+    ]
+
+
+def test_a_run_is_set_beside_our_full_runs_with_its_head_named_and_without_a_warning():
+    stored = sorted(ROOT.glob("docs/runs/ssl-cifar10-*"))
+    done = run("experiments/figures", "--runs", fake("--dataset cifar10"), *stored)
+    rows = re.findall(r"^\| τ = (.*), output_bn = (\w+), specl", done.stdout, re.M)
+    assert sorted(rows) == [("0", "False"), ("0.5", "False"), ("0.5", "True")]
+    assert "warning" not in done.stderr and Path("runs/pictures/runs.png").exists()
 
 
 def test_runs_from_other_code_or_with_the_same_seed_are_never_averaged():
@@ -135,7 +152,8 @@ def test_accuracy_is_drawn_against_a_setting_only_if_one_number_varies():
     ]
     fake("--mu 1")
     (ax,) = run_figures.draw_accuracies(gathered(), ["linear"]).axes
-    assert [t.get_text() for t in ax.get_yticklabels()] == ["μ = 1", "τ = 0", "τ = 1"]
+    names = ["τ = 0.5, μ = 1", "τ = 0, μ = 10", "τ = 1, μ = 10"]
+    assert [t.get_text() for t in ax.get_yticklabels()] == names
 
 
 def test_the_users_text_stays_text_and_the_users_picture_is_kept():

@@ -103,7 +103,8 @@ def test_a_gain_is_the_difference_between_stored_runs_of_one_seed(row, column, k
 def test_the_papers_runs_are_quoted_from_their_results_and_from_the_paper(column, name):
     linear = []
     for tau in 0, 0.5:
-        folder = ROOT / f"docs/runs/ssl-{name.lower().replace('-', '')}-tau={tau:.1f}"
+        run_name = f"ssl-{name.lower().replace('-', '')}-output_bn=False"
+        folder = ROOT / "docs/runs" / (run_name if tau else f"{run_name}-tau=0.0")
         ours = json.loads((folder / "result.json").read_bytes())
         assert [entry["epoch"] for entry in log(folder)] == list(range(1, 201))
         papers = {table: PAPER[table][f"τ = {tau}"][column] for table in ("1", "12")}
@@ -118,7 +119,7 @@ def test_the_papers_runs_are_quoted_from_their_results_and_from_the_paper(column
 
 
 def test_the_time_of_a_step_on_a_gpu_is_that_of_the_stored_log():
-    epochs = log(ROOT / "docs/runs/ssl-cifar10-tau=0.5")
+    epochs = log(ROOT / "docs/runs/ssl-cifar10-output_bn=False")
     milliseconds = 1000 * 2 * 512 / statistics.median(entry["views_per_s"] for entry in epochs)
     assert f"{milliseconds:.1f} ms" in (ROOT / "docs/performance.md").read_text("utf-8")
 

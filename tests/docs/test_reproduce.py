@@ -36,7 +36,8 @@ def test_every_command_passes_its_scripts_parser(name, scale):
     runs = planned(f"{name} --scale {scale} --seed 0")
     assert len({args.out for args in runs}) == len(runs) > 1
     archs = {args.arch for args in runs}
-    assert archs == {"pooled"} if "fast" in name else (archs == {"small"}) == (scale == "laptop")
+    is_small = scale == "laptop" or name == "heads"
+    assert archs == {"pooled"} if "fast" in name else (archs == {"small"}) == is_small
 
 
 @pytest.mark.parametrize("name", PAPER)
@@ -66,6 +67,24 @@ def test_an_average_is_over_the_papers_six_pairs_and_missing_runs_leave_gaps():
     text = reproduce("2 --report").stdout
     assert "61.00 ± 1.41 [2] (paper 76.60) |\n" in text and "| τ = 0 | – (paper 88.10)" in text
     assert "paper" not in reproduce("2 --report --scale laptop").stdout
+
+
+def test_our_full_runs_stand_beside_the_papers_figures_in_a_table_of_their_own_head():
+    args = planned("1 --dataset cifar10 --tau 0.5 --seed 0")[0]
+    save_result(args.out, {"args": flags.stored(args), "linear": 50})
+    own, stored = reproduce("1 --report --seed 0").stdout.split("docs/runs")
+    assert "| τ = 0.5 | 50.00 (paper 87.15) | – (paper 56.37) |" in own and "88.74" not in own
+    assert "| τ = 0.5 | 88.74 (paper 87.15) | 60.55 (paper 56.37) |" in stored
+    assert "--no-output-bn" in stored and "50.00" not in stored
+    assert "docs/runs" not in reproduce("1 --report --epochs 3").stdout
+
+
+def test_a_run_from_when_the_head_had_no_batchnorm_is_found_only_with_that_head():
+    command = "1 --dataset svhn --tau 0 --seed 0"
+    args = planned(command)[0]
+    save_result(args.out, {"args": flags.stored(args) | {"output_bn": False}, "linear": 50})
+    assert "50.00" not in reproduce(f"{command} --report").stdout
+    assert "50.00" in reproduce(f"{command} --report --no-output-bn").stdout
 
 
 def test_a_table_is_run_by_the_real_script_and_only_once():
