@@ -218,7 +218,13 @@ def colour_map(target: Tensor, source: Tensor) -> Callable[[Tensor], Tensor]:
     become the source's. Of all such maps, it moves the colours least (Pitié and Kokaram, 2007).
     """
 
+    def check(images: Tensor) -> None:
+        if ((images < -0.25) | (images > 1.25)).any():  # resizing can overshoot a little
+            found = f"from {images.min():g} to {images.max():g}"
+            raise ValueError(f"colour_map needs pixels in 0 to 1, and these run {found}")
+
     def moments(images: Tensor) -> tuple[Tensor, Tensor]:
+        check(images)
         pixels = images.cpu().transpose(0, 1).flatten(1).double()  # 3 x all pixels
         return pixels.mean(dim=1), pixels.cov() + 1e-4 * torch.eye(3)  # invertible even for grey
 
@@ -231,6 +237,7 @@ def colour_map(target: Tensor, source: Tensor) -> Callable[[Tensor], Tensor]:
     shift = source_mean - matrix @ target_mean
 
     def matched(images: Tensor) -> Tensor:
+        check(images)
         pixels = F.linear(images.movedim(1, 3), matrix.to(images), shift.to(images))
         return pixels.movedim(3, 1).clamp(0, 1)
 

@@ -4,12 +4,11 @@ The training scripts call accuracies (B.3, B.6) or transfer (B.4) when they end.
 are in classifiers.py. scoring.scored leaves out repeats, and copies of the training samples.
 """
 
-import statistics
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,9 +20,9 @@ from augment import colour_map
 from classifiers import Classifier, accuracy, class_means, knn, neighbours
 from model import Encoder
 from plumbing import devices, display, scoring
-from plumbing.dataset import Dataset, Split, floats, random_part
+from plumbing.dataset import Dataset, Split, floats, random_part, random_rows
 from plumbing.display import live
-from plumbing.domains import few_pixels, part_of_target, sources_and_targets
+from plumbing.domains import few_pixels, part_of_target, sources_and_targets, transfer_result
 from plumbing.errors import Mistake, is_main
 from plumbing.scoring import Seen
 
@@ -139,76 +138,68 @@ def score(
 def transfer(
     model: Encoder, domains: dict[str, Dataset], seen: Seen, args: Namespace
 ) -> dict[str, Any]:
-    """Fit a classifier on each source, and test it on every domain that has test labels.
-
-    The result's "matched" is not in the paper. It has the figures after match_colours.
-    """
-    plan, kind = sources_and_targets(domains, args.source), choose_classifier(model, args)
-    all_targets = set().union(*plan.values())
-    as_target = {name: scoring.as_target(domains[name]) for name in all_targets}
-    f_test = {name: embed(model, test) for name, test in as_target.items() if test.has_labels}
-    # The mismatch needs no labels, so it is measured on each target's training samples.
-    samples = {name: random_part(data.all_samples(domains[name]), 10_000) for name in all_targets}
-    f_samples = {name: embed(model, part) for name, part in samples.items()}
-
-    found: dict[str, dict] = {"pairs": {}, "sources": {}, "mismatch": {}, "left_out": {}}
-    matched: dict[str, Any] = {"pairs": {}, "mismatch": {}}
-    tests = {}
-    for source, targets in plan.items():
-        if problem := scoring.too_many_classes(domains[source]):
-            found.setdefault("no_accuracy", {})[f"{source}->{source}"] = problem
+    """Fit a classifier on each source's features, and test it on each target's."""
+    kind = choose_classifier(model, args)
+    embedded = cache(lambda name: embed_target(model, domains[name]))  # once, for all sources
+    plain, matched = {}, {}  # the figures of each (source, target)
+    for name, targets in sources_and_targets(domains, args.source).items():
+        source = domains[name]
+        if problem := scoring.too_many_classes(source):
+            plain[name, name] = {"no_accuracy": problem}
             continue
-        f = embed(model, domains[source].train)
-        classify = fit_classifier(kind, model, domains[source], f)
-        maps = {
-            name: match_colours(model, classify, domains[source], domains[name]) for name in targets
-        }
-        for name, domain in domains.items():
-            pair, test = f"{source}->{name}", domain.test if name == source else as_target[name]
-            if domain.leak or not test.has_labels:
-                continue
-            rows, problem, not_scored = scoring.scored(test, domains[source], seen)
-            if problem:
-                found.setdefault("no_accuracy", {})[pair] = problem
-                continue
-            if not_scored:
-                found["left_out"][pair] = not_scored.total()
-                found.setdefault("not_scored", {})[pair] = dict(not_scored)
-            y = test.labels[rows]
-            if name == source:
-                found["sources"][source] = accuracy(classify(embed(model, test)).cpu()[rows], y)
-                continue
-            found["pairs"][pair] = accuracy(classify(f_test[name]).cpu()[rows], y)
-            tests[name] = describe_test(y)
-            if match := maps[name]:
-                matched["pairs"][pair] = accuracy(classify(embed(model, test[rows], match)), y)
-        for name in targets:
-            pair, y = f"{source}->{name}", domains[source].train.labels
-            found["mismatch"][pair] = mismatch(classify(f_samples[name]), y)
-            if match := maps[name]:
-                scores = classify(embed(model, samples[name], match))
-                matched["mismatch"][pair] = mismatch(scores, y)
-
-    result = {"domains": list(domains), **with_average(found)}
-    if tests:
-        result["tests"] = tests
-    if matched["mismatch"]:
-        result["matched"] = with_average(matched)
-    return result
+        classify = fit_classifier(kind, model, source, embed(model, source.train))
+        if source.testable:
+            scores = classify(embed(model, source.test))
+            plain[name, name] = score_test(scores, source.test, source, seen)
+        for target in targets:
+            plain[name, target] = score_pair(classify, source, embedded(target), seen)
+            if match := match_colours(model, classify, source, domains[target]):  # not in the paper
+                recoloured = embed_target(model, domains[target], match)
+                matched[name, target] = score_pair(classify, source, recoloured, seen)
+    return transfer_result(domains, plain, matched)
 
 
-def with_average(figures: dict[str, Any]) -> dict[str, Any]:
-    pairs = figures["pairs"].values()
-    return figures | ({"average": round(statistics.mean(pairs), 2)} if pairs else {})
+class Target(NamedTuple):
+    test: Split  # empty if the target can have no accuracy
+    f_test: Tensor
+    f_train: Tensor  # the features of up to 10,000 training samples, for the mismatch
+
+
+def embed_target(model: Encoder, domain: Dataset, match: ColourMap | None = None) -> Target:
+    test, train = scoring.as_target(domain), random_part(data.all_samples(domain), 10_000)
+    return Target(test, embed(model, test, match), embed(model, train, match))
+
+
+def score_pair(classify: Classifier, source: Dataset, target: Target, seen: Seen) -> dict[str, Any]:
+    """How the source's classifier does on a target. The mismatch needs no labels of the target."""
+    figures = {"mismatch": mismatch(classify(target.f_train), source.train.labels)}
+    if not target.test:
+        return figures
+    return figures | score_test(classify(target.f_test), target.test, source, seen)
+
+
+def score_test(scores: Tensor, test: Split, source: Dataset, seen: Seen) -> dict[str, Any]:
+    """The accuracy of these class scores, on those test samples that may count."""
+    rows, problem, not_scored = scoring.scored(test, source, seen)
+    if problem:
+        return {"no_accuracy": problem}
+    y = test.labels[rows]
+    return {
+        "accuracy": accuracy(scores.cpu()[rows], y),
+        "test": describe_test(y),
+        "not_scored": dict(not_scored),
+    }
 
 
 # ---- Not in the paper: matching a target's colours to the source's
+
+MARGIN = 0.02  # a colour map must lower common_share by more than this
 
 
 def match_colours(
     model: Encoder, classify: Classifier, source: Dataset, target: Dataset
 ) -> ColourMap | None:
-    """The map from the target's colours to the source's, or None for tables.
+    """The map from the target's colours to the source's. None if it does not help, or for tables.
 
     A target with more frogs than the source is greener, and should stay so. So we predict the
     target's classes, and match it to source images that are drawn in the predicted shares. Better
@@ -217,14 +208,25 @@ def match_colours(
     if len(source.shape) == 1:
         return None
     images, y, r = part_of_target(target, 500), source.train.labels, len(source.classes)
-    generator, match = torch.Generator().manual_seed(0), None
+    generator = torch.Generator().manual_seed(0)
+    scores = unmatched = classify(embed(model, images))
     for _ in range(3):
-        predicted = classify(embed(model, images, match)).argmax(dim=1).cpu()
+        predicted = scores.argmax(dim=1).cpu()
         counts = predicted.bincount(minlength=r) + 1e-3  # so that the weights are never all 0
         weights = counts[y] / y.bincount()[y]  # of each source image
         drawn = torch.multinomial(weights, 1000, replacement=True, generator=generator)
         match = colour_map(floats(few_pixels(images)), floats(few_pixels(source.train)[drawn]))
-    return match
+        scores = classify(embed(model, images, match))
+    return match if common_share(scores) < common_share(unmatched) - MARGIN else None
+
+
+def common_share(scores: Tensor) -> float:
+    """How much of their class scores all images have in common, from 0 to 1.
+
+    A wrong colour pushes the scores of all images the same way, which raises this share.
+    """
+    rows = scores - scores.mean(dim=1, keepdim=True)  # only the differences between classes count
+    return (rows.mean(dim=0).square().sum() / rows.square().sum(dim=1).mean()).item()
 
 
 # ---- Not in the paper: further figures, and a picture
@@ -249,7 +251,7 @@ def describe_test(y_test: Tensor) -> dict[str, Any]:
 
 
 def knn_accuracy(dataset: Dataset, f: Tensor, f_test: Tensor, y_test: Tensor) -> float:
-    asked = torch.randperm(len(f_test), generator=torch.Generator().manual_seed(0))[:KNN_QUERIES]
+    asked = random_rows(len(f_test), KNN_QUERIES)
     y, r = dataset.train.labels.to(f.device), len(dataset.classes)
     votes = knn(f, y, f_test[asked.to(f.device)], r, live)
     live("")

@@ -139,9 +139,12 @@ def predict(model: Encoder, run: Reopened, kind: str, args: Namespace) -> dict[s
     match = None
     if domains and len(dataset.shape) > 1:
         name = closest(new, domains)
-        if domains[name] is not dataset:
-            match = match_colours(model, classify, dataset, domains[name])
-        action = "so we match their colours to the source's" if match else "which is the source"
+        if domains[name] is dataset:
+            action = "which is the source"
+        elif match := match_colours(model, classify, dataset, domains[name]):
+            action = "so we match their colours to the source's"
+        else:
+            action = "which matching does not seem to help, so they keep their colours"
         say(f"these images are closest in colour to the domain {one_line(name)}, {action}")
     confidence, labels = probe_io.in_blocks(
         new, lambda block: probabilities(classify(embed(model, block, match)), kind)
@@ -208,14 +211,13 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         features = embed(model, dataset.train), embed(model, dataset.test)
         result = score(model, dataset, features, seen, kind)
     if not given.predict and (result or not given.export):
-        display.report(result, args.loss)
+        display.report(result, checkpoint["pretrained"])
 
     if given.export:
         f, f_test = features or (embed(model, dataset.train), embed(model, dataset.test))
         if dataset.unlabelled:
             f = torch.cat([f, embed(model, dataset.unlabelled)])
-        parts = list(domains.values()) or [dataset]
-        probe_io.export(Path(given.export).expanduser(), parts, f, f_test)
+        probe_io.export(Path(given.export).expanduser(), domains or {"": dataset}, f, f_test)
     return result
 
 

@@ -29,7 +29,7 @@ from plumbing.images import OVERSHOOT, WHITES, smallest_white, square
 from plumbing.splits import hold_out, number_classes
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
-EXPORTED = ("files_", "rows_")  # the further arrays in a file from probe.py --export
+EXPORTED = ("files_", "rows_", "domains_")  # the further arrays in a file from probe.py --export
 MISSING = ("nan", "NaN", "<NA>")  # what numpy and pandas make of a gap in text labels
 NO_VOLUMES = "images must have one channel or three, and we read no volumes or videos"
 SAVE = "np.savez('data.npz', x_train=x, y_train=y)"

@@ -142,14 +142,18 @@ def sample(listing: Listing, limit: int | None) -> Listing:
     """--limit: that many labelled samples, then that many unlabelled ones. It ignores --seed."""
     kept = []
     for rows in np.flatnonzero(~listing.unlabelled), np.flatnonzero(listing.unlabelled):
-        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-        kept.append(rows[np.sort(order[:limit].numpy())])
+        kept.append(rows[np.sort(random_rows(len(rows), limit).numpy())])
     return listing[np.concatenate(kept)]
 
 
+def random_rows(count: int, most: int | None) -> Tensor:
+    """At most this many of the numbers below count. Every call draws the same ones."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most]
+
+
 def random_part(split: Split, most: int) -> Split:
-    """At most this many of the samples, without labels. Every call draws the same ones."""
-    rows = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:most]
+    """At most this many of the samples, without labels."""
+    rows = random_rows(len(split), most)
     return Split(split.x[rows.to(split.x.device)], None, rows.numpy())
 
 

@@ -66,19 +66,20 @@ def epoch_line(entry: dict[str, float], epochs: int, left: float) -> str:
 # ---- A result
 
 
-def report(result: dict[str, Any], loss: str) -> None:
-    """Print the result of a run with this --loss, and warn if its adaptation has failed."""
+def report(result: dict[str, Any], pretrained: bool) -> None:
+    """Print a result, and warn if adaptation failed. pretrained: the run has published weights."""
     say(summary(result))
     figures = result.get("matched", result)
-    other = "pre-training" if loss == "ce" else "the source-only baseline, --loss ce"
+    advice = "Try more --epochs, or views that make the domains look alike"
+    if "matched" in result and not pretrained:  # only a run on images has that key
+        advice += ". Photographs gain most from published weights as --init (docs/your-data.md)"
     for pair, mismatch in figures.get("mismatch", {}).items():
         is_refuted = figures["pairs"].get(pair, 0) > 100 * (1 - mismatch)  # by the target's labels
         if mismatch > LARGE_MISMATCH and not is_refuted:
             mismatch = round(mismatch, 2)
             warn(
                 f"{pair} has a mismatch of {mismatch:.2f}. If each class is as common in the target"
-                f" as in the source, at least {mismatch:.0%} of the predictions are wrong. Try more"
-                f" --epochs, views that make the domains look alike, or {other}"
+                f" as in the source, at least {mismatch:.0%} of the predictions are wrong. {advice}"
             )
 
 
@@ -127,6 +128,10 @@ def transfer_summary(result: dict[str, Any]) -> str:
         lines.append("with the colours matched to the source's, which is what --predict gives:")
         sources = result["sources"] if result["pairs"] else {}  # matching does not change these
         lines += transfer_figures(result["matched"] | {"domains": names, "sources": sources})
+        if unchanged := ", ".join(map(one_line, result["matched"].get("unchanged", []))):
+            lines.append(
+                f"matching does not seem to help, so these keep their colours: {unchanged}"
+            )
     lines += [f"{one_line(pair)} has no accuracy: {text}" for pair, text in problems.items()]
     cells = accuracies(result) | problems
     unscored = [one_line(b) for b in names if not any(f"{a}->{b}" in cells for a in names)]

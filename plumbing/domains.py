@@ -1,17 +1,21 @@
-"""The domains of an adaptation run: their names, their classes, and their images' colours."""
+"""The domains of an adaptation run: their names, classes and colours, and their result."""
 
 import math
 import os
 import shlex
+import statistics
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from plumbing.copies import THUMBNAIL, colours_of, keys_of
-from plumbing.dataset import Dataset, Split, join, random_part, with_classes
+from plumbing.dataset import Dataset, Split, join, random_rows, with_classes
 from plumbing.errors import Mistake, some
+
+ByPair = dict[tuple[str, str], dict[str, Any]]  # the figures of each (source, target)
 
 
 def domain_names(paths: list[str]) -> list[str]:
@@ -113,15 +117,54 @@ def closest(new: Split, domains: dict[str, Dataset]) -> str:
     """The domain whose colours are closest to those of the new images.
 
     We compare each new image with the domain's most similar image, and not with its average.
-    So a single picture, or a folder of one class, finds its domain too.
+    So a single picture, or a folder of one class, finds its domain too. That favours a large
+    domain, so we take equally many images of each.
     """
 
     def colours(split: Split) -> torch.Tensor:
         return torch.from_numpy(colours_of(few_pixels(split).numpy()))
 
-    asked, distance = colours(random_part(new, 100)), {}
-    for name, domain in domains.items():
-        splits = filter(None, [domain.train, domain.unlabelled, domain.test])
-        known = torch.cat([colours(split) for split in splits])
-        distance[name] = torch.cdist(asked, known, p=1).amin(dim=1).mean().item()
+    splits = {
+        name: [split for split in (domain.train, domain.unlabelled, domain.test) if split]
+        for name, domain in domains.items()
+    }
+    fewest = min(sum(map(len, parts)) for parts in splits.values())
+    asked, distance = new[random_rows(len(new), 100).numpy()], {}
+    for name, parts in splits.items():
+        known = torch.cat([colours(part) for part in parts])
+        nearest = torch.cdist(colours(asked), known[random_rows(len(known), fewest)], p=1).amin(1)
+        # A domain's own image belongs to it, even if that image was not drawn.
+        is_own = np.isin(keys_of(asked), np.concatenate([keys_of(part) for part in parts]))
+        distance[name] = np.where(is_own, 0, nearest).mean()
     return min(distance, key=distance.__getitem__)
+
+
+def transfer_result(domains: dict[str, Dataset], plain: ByPair, matched: ByPair) -> dict[str, Any]:
+    """An adaptation run's figures, as result.json holds them. matched has the pairs with a map."""
+
+    def by_name(figures: ByPair, key: str) -> dict[str, Any]:
+        return {f"{a}->{b}": found[key] for (a, b), found in figures.items() if key in found}
+
+    def on_targets(figures: ByPair) -> dict[str, Any]:
+        pairs = by_name(figures, "accuracy")
+        average = {"average": round(statistics.mean(pairs.values()), 2)} if pairs else {}
+        return {"pairs": pairs, "mismatch": by_name(figures, "mismatch"), **average}
+
+    targets = {(a, b): found for (a, b), found in plain.items() if a != b}
+    own = {a: found for (a, b), found in plain.items() if a == b}
+    not_scored = {pair: causes for pair, causes in by_name(plain, "not_scored").items() if causes}
+    result = {
+        "domains": list(domains),
+        **on_targets(targets),
+        "sources": {name: found["accuracy"] for name, found in own.items() if "accuracy" in found},
+        "left_out": {pair: sum(causes.values()) for pair, causes in not_scored.items()},
+    }
+    optional = {
+        "not_scored": not_scored,
+        "no_accuracy": by_name(plain, "no_accuracy"),
+        "tests": {b: found["test"] for (_, b), found in targets.items() if "test" in found},
+    }
+    if targets and all(domain.ranges is None for domain in domains.values()):  # they are images
+        unchanged = [f"{a}->{b}" for a, b in targets if (a, b) not in matched]
+        optional["matched"] = on_targets(targets | matched) | {"unchanged": unchanged}
+    return result | {key: value for key, value in optional.items() if value}

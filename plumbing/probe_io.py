@@ -329,26 +329,31 @@ def write_csv(path: Path, columns: dict[str, list]) -> None:
         text.detach()  # writes what is left, and leaves the file open
 
 
-def export(path: Path, parts: list[Dataset], f_train: Tensor, f_test: Tensor) -> None:
-    """Write the features of a data set, or of an adaptation run's domains, as an .npz.
+def export(path: Path, parts: dict[str, Dataset], f_train: Tensor, f_test: Tensor) -> None:
+    """Write the features of one data set, or of an adaptation run's domains, as an .npz.
 
     f_train has the rows of each part's train, and then those of each part's unlabelled.
     """
-    train = [part.train for part in parts] + [part.unlabelled for part in parts if part.unlabelled]
-    test = [part.test for part in parts if part.test]
-    names = np.array(max((part.classes for part in parts), key=len))
+    train = [(name, part.train) for name, part in parts.items()]
+    train += [(name, part.unlabelled) for name, part in parts.items() if part.unlabelled]
+    test = [(name, part.test) for name, part in parts.items() if part.test]
+    names = np.array(max((part.classes for part in parts.values()), key=len))
     if all(name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names):
         names = np.array([int(name) for name in names]) if names.itemsize <= 4 * 18 else names
-    if any(split.y is None for split in train + test):
+    if any(split.y is None for _, split in train + test):
         numbers = names.dtype.kind == "i" and names.min() >= 0 and names.max() > 1
         names = np.array([*names, -1 if numbers else ""])  # what --dataset reads as no label
 
     content = {}
-    for key, splits, features in ("train", train, f_train), ("test", test, f_test):
-        if splits:
-            ids = np.concatenate([split.ids for split in splits])
-            content[f"x_{key}"] = features.cpu().numpy()
-            content[f"{'files' if ids.dtype.kind == 'U' else 'rows'}_{key}"] = ids
+    for key, named_splits, features in ("train", train, f_train), ("test", test, f_test):
+        if not named_splits:
+            continue
+        domains, splits = zip(*named_splits, strict=True)
+        ids = np.concatenate([split.ids for split in splits])
+        content[f"x_{key}"] = features.cpu().numpy()
+        content[f"{'files' if ids.dtype.kind == 'U' else 'rows'}_{key}"] = ids
+        if len(parts) > 1:
+            content[f"domains_{key}"] = np.repeat(domains, [len(split) for split in splits])
         if any(split.has_labels for split in splits):
             y = [np.full(len(split), -1) if split.y is None else split.y for split in splits]
             content[f"y_{key}"] = names[np.concatenate(y)]

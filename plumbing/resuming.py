@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from plumbing import checkpoints, devices, display, edits, flags, scoring, weights
-from plumbing.copies import FEW, are_few, keys_of
+from plumbing.copies import FEW
 from plumbing.dataset import Dataset
 from plumbing.domains import domain_names
 from plumbing.errors import Mistake, some
@@ -124,19 +124,18 @@ def way_back(settings: dict[str, Any], out: str) -> str:
 
 def check_old_result(out: Path, result: dict[str, Any], dataset: Dataset, seen: Seen) -> None:
     """Refuse to repeat another release's accuracy, if we now score other test samples."""
-    # An adaptation run on images with the key left_out scored no copies, but perhaps repeats.
-    is_sound = "left_out" in result and dataset.ranges is None and are_few(keys_of(dataset.test))
-    if "linear" in result or (result.get("pairs") and not is_sound):
-        if dataset.leak:
-            raise Mistake(f"the accuracy in {out} is false: {dataset.leak}; {AFRESH}")
-        if not dataset.testable or scoring.too_many_classes(dataset):
-            return
-        rows, problem, _ = scoring.scored(dataset.test, dataset, seen)
-        if problem:
-            raise Mistake(f"the accuracy in {out} is false: {problem}. Then {AFRESH}")
-        if abs(len(rows) - result["test_size"]) > FEW * len(dataset.test):
-            remedy = f"probe.py --checkpoint {out} gives the true figure"
-            raise Mistake(f"the accuracy in {out} rests on the wrong test samples; {remedy}")
+    if "linear" not in result:
+        return
+    if dataset.leak:
+        raise Mistake(f"the accuracy in {out} is false: {dataset.leak}; {AFRESH}")
+    if not dataset.testable or scoring.too_many_classes(dataset):
+        return
+    rows, problem, _ = scoring.scored(dataset.test, dataset, seen)
+    if problem:
+        raise Mistake(f"the accuracy in {out} is false: {problem}. Then {AFRESH}")
+    if abs(len(rows) - result["test_size"]) > FEW * len(dataset.test):
+        remedy = f"probe.py --checkpoint {out} gives the true figure"
+        raise Mistake(f"the accuracy in {out} rests on the wrong test samples; {remedy}")
 
 
 def read_result(out: Path) -> dict[str, Any]:

@@ -69,6 +69,7 @@ class Run:
         self.log: list[dict[str, float]] = []  # an entry for each finished epoch
         self.same_code_since = 0  # the first entry of the log that today's code has evaluated
         self.result: dict[str, Any] = {}
+        self.earlier: dict[str, Any] = {}  # another release's result, if we evaluate again
         self.seen = Seen()  # the samples whose labels the network was trained on
         self.unrecorded: int | None = None  # see checkpoints.seen_by
         self.old_split: int | None = None  # likewise
@@ -143,16 +144,20 @@ class Run:
 
         if self.epoch == self.args.epochs and (self.out / "result.json").exists():
             result = resuming.read_result(self.out)
-            if result["code"]["specl"] != VERSION:
+            is_old = result["code"]["specl"] != VERSION
+            if is_old and "pairs" in result:  # --predict must give an adaptation run's figures
+                self.earlier = {"earlier": result}
+            elif is_old:
                 resuming.check_old_result(self.out, result, self.dataset, self.seen)
             # A source-only run does not train on its targets, so those may have changed.
             is_same_data = result["data_checksum"] in (None, self.dataset.as_loaded)
             if not is_same_data and result["args"].get("domains") != self.flags.get("domains"):
                 remedy = "give them to probe.py as --domains, or use another --out"
                 raise Mistake(f"{self.out} has a result for other domains than these; {remedy}")
-            if is_same_data and not edits.edited(result["code"], self.code):  # else evaluate again
+            is_outdated = self.earlier or edits.edited(result["code"], self.code)
+            if is_same_data and not is_outdated:  # or else evaluate again
                 self.result = result
-                display.report(result, self.args.loss)
+                display.report(result, self.pretrained)
                 say(f"this run was already finished; its files are in {self.out}")
                 return
         resuming.load(self.state, saved)
@@ -350,9 +355,10 @@ class Run:
             "seconds": sum(entry["seconds"] for entry in self.log) + evaluating,
             **{key: last[key] for key in ("r2", "rank") if key in last},
             **scores,
+            **self.earlier,
         }
         with atomic(self.out / "result.json") as file:
             file.write(json.dumps(self.result, indent=1).encode() + b"\n")
-        display.report(self.result, self.args.loss)
+        display.report(self.result, self.pretrained)
         say(f"checkpoint.pt, log.jsonl, result.json and the pictures are in {self.out}")
         return self.result

@@ -109,4 +109,5 @@ def why_copies(copied: Split, test: Split, dataset: Dataset, known: Tensor) -> s
 
 def as_target(domain: Dataset) -> Split:
     """The samples on which a target is scored. If we split it, that is all that have a label."""
-    return join([domain.train, domain.test]) if domain.held_out else domain.test
+    test = join([domain.train, domain.test]) if domain.held_out else domain.test
+    return test if test.has_labels and not domain.leak else test[:0]

@@ -137,17 +137,14 @@ def test_a_placeholder_counts_once_in_our_split_and_every_time_in_the_users():
     assert len(scored(own).rows) == len(own.test)
 
 
-@pytest.mark.parametrize("script", ["train_ssl", "train_uda"])
-def test_an_old_result_that_counted_repeats_is_not_repeated(script):
+def test_an_old_result_that_counted_repeats_is_not_repeated():
     x, y, _ = with_placeholder()
     np.savez("a.npz", x_train=x, y_train=y)
-    np.savez("b.npz", x_train=PHOTOS[500:540], y_train=y[:40])
-    data = ["--dataset", "a.npz"] if script == "train_ssl" else ["--domains", "a.npz", "b.npz"]
-    flags = [*data, *IMAGES, "--epochs", 0]
-    old = train(script, *flags) | {"code": {"specl": "0.5.9"}}
-    old["test_size"] += old["left_out"] if script == "train_ssl" else 0
+    flags = ["--dataset", "a.npz", *IMAGES, "--epochs", 0]
+    old = train("train_ssl", *flags) | {"code": {"specl": "0.5.9"}}
+    old["test_size"] += old["left_out"]
     Path("out/result.json").write_text(json.dumps(old))
-    assert "probe.py" in refusal(script, *flags, "--out", "out")
+    assert "probe.py" in refusal("train_ssl", *flags, "--out", "out")
 
 
 def test_a_repeated_samples_label_is_drawn_fairly_though_the_rows_are_sorted_by_label():

@@ -113,14 +113,30 @@ def test_an_export_keeps_the_sources_labels_beside_a_target_without_any(order):
     assert exported["y_test"].tolist() == [0, 1, 2, 3] * 10
 
 
-@pytest.mark.parametrize(
-    ("loss", "advised", "done"),
-    [("ce", "pre-training", "--loss ce"), ("spectral", "--loss ce", "pre")],
-)
-def test_a_large_mismatch_advises_the_method_that_was_not_used(loss, advised, done, capsys):
-    display.report({"pairs": {}, "mismatch": {"a->b": 0.6}, "domains": ["a", "b"]}, loss)
+@pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.parametrize("of_images", [False, True])
+def test_a_large_mismatch_advises_published_weights_where_they_are_missing(
+    of_images, pretrained, capsys
+):
+    result = {"pairs": {}, "sources": {}, "mismatch": {"a->b": 0.6}, "domains": ["a", "b"]}
+    display.report(result | ({"matched": result} if of_images else {}), pretrained)
     advice = capsys.readouterr().err.partition("Try")[2]
-    assert advised in advice and done not in advice and "--recipe" not in advice
+    assert "--epochs" in advice and "--loss" not in advice
+    assert ("--init" in advice) == (of_images and not pretrained)
+
+
+def test_an_export_names_each_rows_domain_and_is_read_as_a_table():
+    x, y = textures(24, seed=1)
+    np.savez("a.npz", x_train=x, y_train=np.r_[y[:20], [-1] * 4], x_test=x[:5] // 2, y_test=y[:5])
+    np.savez("b.npz", x_train=textures(7, seed=2)[0])
+    train("train_uda", "--domains", "a.npz", "b.npz", *QUICK, "--epochs", 0)
+    run("probe", "--checkpoint", "out", "--export", "f.npz")
+    exported = np.load("f.npz")
+    assert "".join(exported["domains_train"]) == "a" * 20 + "b" * 7 + "a" * 4
+    assert exported["rows_train"].tolist() == [*range(20), *range(7), *range(20, 24)]
+    assert "".join(exported["domains_test"]) == "a" * 5
+    done = run("train_ssl", "--dataset", "f.npz", "--width", 8, "--epochs", 0)
+    assert done.returncode == 0 and "ignoring" not in done.stderr
 
 
 @pytest.mark.parametrize("flags", ["--dataset bench", "--domains bench/a bench/b bench/list.csv"])

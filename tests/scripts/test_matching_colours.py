@@ -1,6 +1,7 @@
 """Adaptation matches a target's colours to the source's before it classifies the target."""
 
 import csv
+import json
 import re
 import shutil
 from pathlib import Path
@@ -16,7 +17,7 @@ import augment
 import evaluate
 from plumbing import display
 from plumbing.dataset import Dataset, Split
-from plumbing.domains import part_of_target
+from plumbing.domains import closest, part_of_target
 
 FLAGS = [*QUICK, "--flip", "--no-recolour", "--source", "a", "--epochs", 4]
 
@@ -99,6 +100,72 @@ def test_a_target_that_differs_only_in_its_shares_of_the_classes_keeps_its_colou
     assert result["pairs"]["a->b"] == result["matched"]["pairs"]["a->b"] == 100
 
 
+def test_the_common_share_is_one_minus_the_share_of_the_variance_whatever_the_scale():
+    scores = torch.randn(50, 4, generator=torch.Generator().manual_seed(0)) + torch.arange(4)
+    rows = scores.numpy() @ (np.eye(4) - 1 / 4)
+    expected = 1 - rows.var(axis=0).sum() / (rows**2).mean(axis=0).sum()
+    for same in scores, 7 * scores, scores + torch.arange(50)[:, None]:
+        assert evaluate.common_share(same) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("after", "is_kept"), [(0.47, True), (0.49, False), (0.6, False)])
+def test_a_map_must_lower_the_common_share_by_the_margin(after, is_kept, monkeypatch):
+    shares = iter([after, 0.5])
+    monkeypatch.setattr(evaluate, "common_share", lambda scores: next(shares))
+    assert two_cameras("--epochs", 0)["matched"]["unchanged"] == ["a->b"] * (not is_kept)
+
+
+def test_a_map_that_would_harm_is_left_out_and_predict_agrees(monkeypatch):
+    for seed, name in enumerate(["a.npz", "b.npz"]):
+        save(name, np.arange(81) % 3, seed)
+    monkeypatch.setattr(evaluate, "colour_map", lambda *pair: torch.zeros_like)
+    done = run("train_uda", "--domains", "a.npz", "b.npz", *FLAGS, "--loss", "ce", "--out", "out")
+    result = json.loads(Path("out/result.json").read_text())
+    assert result["matched"]["pairs"] == result["pairs"] and result["average"] > 90
+    assert result["matched"]["unchanged"] == ["a->b"] and "their colours: a->b" in done.stdout
+    said, _ = predict("b.npz")
+    assert "keep their colours" in said and f"{result['average']:.2f}% agree" in said
+
+
+def photographs(start, count, tint=(1, 1, 1)):
+    grey = np.load(ROOT / "assets/demo.npz")["x_train"][start : start + count, None]
+    x = torch.from_numpy((grey * np.reshape(tint, (3, 1, 1))).astype(np.uint8))
+    return Split(x, None, np.arange(count))
+
+
+def as_domains(**splits):
+    return {name: Dataset(split, split[:0], []) for name, split in splits.items()}
+
+
+def test_later_pictures_of_a_small_domain_are_not_taken_for_the_large_ones():
+    warm = (1, 0.97, 0.9)
+    domains = as_domains(large=photographs(0, 4000), small=photographs(4000, 60, warm))
+    for start in range(5000, 5500, 100):
+        assert closest(photographs(start, 100, warm), domains) == "small"
+        assert closest(photographs(start, 100), domains) == "large"
+
+
+def test_a_domains_own_pictures_find_it_beside_a_domain_of_the_same_camera():
+    domains = as_domains(small=photographs(0, 20), large=photographs(20, 2000))
+    assert {closest(photographs(i, 1), domains) for i in range(20, 50)} == {"large"}
+
+
+@pytest.mark.parametrize("wrong", [lambda x: 255 * x, lambda x: (255 * x).byte(), lambda x: x - 1])
+def test_pixels_in_another_range_are_refused(wrong):
+    x = torch.rand(4, 3, 4, 4)
+    for target, source, later in (wrong(x), x, x), (x, wrong(x), x), (x, x, wrong(x)):
+        with pytest.raises(ValueError, match="0 to 1"):
+            augment.colour_map(target, source)(later)
+
+
+def test_a_finished_run_of_another_release_is_evaluated_again_and_keeps_its_old_result():
+    result = two_cameras("--epochs", 0)
+    old = result | {"code": {"specl": "0.6.9"}, "matched": result["matched"] | {"average": 1.0}}
+    Path("out/result.json").write_text(json.dumps(old))
+    again = two_cameras("--epochs", 0)
+    assert again["matched"] == result["matched"] and again["earlier"] == old
+
+
 def test_one_class_or_one_picture_takes_the_map_of_its_own_domain():
     two_cameras("--loss", "ce")
     for label in range(3):
@@ -138,7 +205,7 @@ def test_tables_are_left_as_they_are():
 def test_the_warning_goes_by_the_matched_mismatch(capsys):
     for plain, matched in (0.6, 0.1), (0.1, 0.6):
         result = {"domains": ["a", "b"], "sources": {}, "pairs": {}, "mismatch": {"a->b": plain}}
-        display.report(result | {"matched": {"pairs": {}, "mismatch": {"a->b": matched}}}, "ce")
+        display.report(result | {"matched": {"pairs": {}, "mismatch": {"a->b": matched}}}, False)
         assert ("mismatch of 0.60" in capsys.readouterr().err) == (matched == 0.6)
 
 
