@@ -80,9 +80,10 @@ def upgraded(run: dict[str, Any]) -> dict[str, Any]:
         if run["log"] and (args["script"] in ("train_sup", "train_noisy") or args["loss"] == "ce"):
             later["unrecorded"] = run["checksum"]  # of the data whose labels it was trained on
             later["seen"] = torch.empty(0, dtype=torch.long)
-    if is_checkpoint and run.get("seen") is not None:  # since 0.7.0, a run stores its own
-        later["old_split"] = run["checksum"]
-    return later | run | {"args": args}
+    run = later | run | {"args": args}
+    if is_checkpoint and run["code"]["specl"] != VERSION and run["seen"] is not None:
+        run["old_split"] = run["old_split"] or run["checksum"]  # seen_by explains this
+    return run
 
 
 def unpack(path: Path, remedy: str) -> Any:

@@ -52,22 +52,36 @@ def colours_of(images: np.ndarray) -> np.ndarray:
     return colours.reshape(len(images), -1)
 
 
-def side_by_side(listing: Listing, colours: np.ndarray) -> list[np.ndarray]:
-    """The classes in which edited copies lie side by side: each one's rows, in their names' order.
+def side_by_side(listing: Listing, colours: np.ndarray, is_first: np.ndarray) -> list[np.ndarray]:
+    """The classes in which edited copies lie side by side: each one's rows, as in_order gives them.
 
     An image is far closer to its copy than to a distant image. That must hold for 40% of all
     successors, or for 50% of those in one class. Without copies, it holds for about 20%.
+    is_first is False for each exact copy. Those take their place in the order, but are not tested.
     """
     assert listing.y is not None
     names = [as_people_sort(str(name)) for name in listing.ids]
     order = np.array(sorted(range(len(names)), key=names.__getitem__), dtype=int)
     order = order[np.argsort(listing.y[order], kind="stable")]
     classes = np.split(order, np.flatnonzero(np.diff(listing.y[order])) + 1)
-    classes = [rows for rows in classes if len(rows) >= 4]
-    close = [successor_is_close(colours[rows]) for rows in classes]
+    classes = [rows[in_order(colours[rows])] for rows in classes if is_first[rows].sum() >= 4]
+    classes = [rows[is_first[rows].any(axis=1)] for rows in classes]
+    close = [successor_is_close(colours[rows[is_first[rows]]]) for rows in classes]
     if close and is_above(0.4, np.concatenate(close)):
         return classes
     return [rows for rows, of_class in zip(classes, close, strict=True) if is_above(0.5, of_class)]
+
+
+def in_order(colours: np.ndarray) -> np.ndarray:
+    """The places of a class's images, in the order that puts the most similar ones side by side.
+
+    Copies often come in blocks: dark_1 ... dark_n, and then flip_1 ... flip_n. So we try up to ten
+    blocks of ten or more images. Line i of the result has the i-th image of each block.
+    """
+    n, both = len(colours), raw_and_standardised(colours)
+    counts = [k for k in range(1, 11) if k == 1 or (n % k == 0 and n // k >= 10)]
+    orders = [np.arange(n).reshape(k, -1).T for k in counts]
+    return min(orders, key=lambda order: distances(both[order.ravel()], 1).mean())
 
 
 def as_people_sort(name: str) -> list[str | int]:
@@ -76,16 +90,28 @@ def as_people_sort(name: str) -> list[str | int]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
-def distances(colours: np.ndarray, offset: int) -> np.ndarray:
-    """How unlike each image is to the one this many places on. The first follows the last."""
-    return np.abs(colours - np.roll(colours, -offset, axis=0)).sum(axis=1)
+def raw_and_standardised(colours: np.ndarray) -> np.ndarray:
+    """N x 2 x 96: the colours as they are, and without each image's brightness and contrast."""
+    centred = colours - colours.mean(axis=1, keepdims=True)
+    deviation = np.abs(centred).mean(axis=1, keepdims=True)
+    return np.stack([colours, centred / (deviation + 1)], axis=1)
+
+
+def distances(both: np.ndarray, offset: int) -> np.ndarray:
+    """How unlike each image is to the one this many places on. The first follows the last.
+
+    This is the geometric mean of the distances in both forms of raw_and_standardised.
+    """
+    raw, standardised = np.abs(both - np.roll(both, -offset, axis=0)).sum(axis=2).T
+    return np.sqrt(raw * standardised)
 
 
 def successor_is_close(colours: np.ndarray) -> np.ndarray:
     """For each image: how often its successor is under half as far as a distant image, of eight."""
-    offsets = np.linspace(2, len(colours) - 1, 10)[1:-1].astype(int)
-    to_successor = distances(colours, 1)
-    return np.mean([to_successor < distances(colours, offset) / 2 for offset in offsets], axis=0)
+    both = raw_and_standardised(colours)
+    offsets = np.linspace(2, len(both) - 1, 10)[1:-1].astype(int)
+    to_successor = distances(both, 1)
+    return np.mean([to_successor < distances(both, offset) / 2 for offset in offsets], axis=0)
 
 
 def is_above(share: float, close: np.ndarray) -> bool:
@@ -99,9 +125,9 @@ def folds_without_leaks(images: Split) -> tuple[Split, np.ndarray]:
     Edited copies share a fold, from 0 to 4. An image that may go into any fold gets -1.
     """
     keys, colours = hashes(images.x.numpy()), colours_of(images.x.numpy())
+    is_first, folds = np.ones(len(images), dtype=bool), np.full(len(images), -1)
     if not are_few(keys):
-        images, colours = images[distinct(keys)], colours[distinct(keys)]
-    folds = np.full(len(images), -1)
-    for rows in side_by_side(Listing(images.ids, images.labels.numpy()), colours):
-        folds[rows] = np.arange(len(rows)) * 5 // len(rows)
-    return images, folds
+        is_first = np.isin(np.arange(len(images)), distinct(keys))
+    for rows in side_by_side(Listing(images.ids, images.labels.numpy()), colours, is_first):
+        folds[rows] = np.arange(len(rows))[:, None] * 5 // len(rows)
+    return (images, folds) if is_first.all() else (images[is_first], folds[is_first])

@@ -88,10 +88,11 @@ def hold_out(
 
     in_order = []
     if colours is not None:
-        loose = np.unique(leader[~np.isin(y[leader], y[subject_of != ""])])  # without subfolders
-        for members in copies.side_by_side(labelled[loose], colours[loose]):
-            is_test[loose[members]] = last_tenth(colours[loose[members]])
-            in_order.append(int(y[loose[members[0]]]))
+        loose = np.flatnonzero(~np.isin(y, y[subject_of != ""]))  # the classes without subfolders
+        for members in copies.side_by_side(labelled[loose], colours[loose], leader[loose] == loose):
+            first_block = loose[members[:, 0]]  # the other blocks are cut at the same place
+            is_test[loose[members]] = last_tenth(colours[first_block])[:, None]
+            in_order.append(int(y[first_block[0]]))
     is_test = is_test[leader]
 
     held = np.zeros(len(listing), dtype=bool)
@@ -122,7 +123,8 @@ def last_tenth(colours: np.ndarray) -> np.ndarray:
     """
     n, tenth = len(colours), max(len(colours) // 10, 1)
     ends = np.arange(n - tenth - 1, n - 2 * tenth - 2, -1)  # where the training images may end
-    return np.arange(n) > ends[copies.distances(colours, 1)[ends].argmax()]
+    to_next = copies.distances(copies.raw_and_standardised(colours), 1)
+    return np.arange(n) > ends[to_next[ends].argmax()]
 
 
 def by_names(listing: Listing, subject_of: np.ndarray) -> np.ndarray:

@@ -127,14 +127,21 @@ def with_placeholder():
     return x, y, len(x[first::9])
 
 
-def test_a_placeholder_counts_once_in_our_split_and_every_time_in_the_users():
+def test_a_placeholder_counts_once_in_our_split_and_in_the_users():
     x, y, tiles = with_placeholder()
     dataset = built(x, y)
     rows, _, not_scored = scored(dataset)
     assert not_scored == {"repeated": tiles - 1} and len(rows) == len(dataset.test) - tiles + 1
     train_rows, test_rows = dataset.train.ids, dataset.test.ids
     own = built(x[train_rows], y[train_rows], x_test=x[test_rows], y_test=y[test_rows])
-    assert len(scored(own).rows) == len(own.test)
+    assert scored(own).not_scored == not_scored
+
+
+@pytest.mark.parametrize(("repeats", "size"), [(2, 200), (3, 197)])
+def test_up_to_one_percent_of_repeats_stay_in_the_users_split(repeats, size):
+    x, rows = np.random.default_rng(0).normal(size=(300, 3)), np.r_[: 200 - repeats, :repeats]
+    dataset = built(x[200:], np.arange(100) % 2, x_test=x[rows], y_test=rows % 2)
+    assert len(scored(dataset).rows) == size
 
 
 def test_an_old_result_that_counted_repeats_is_not_repeated():
@@ -225,6 +232,35 @@ def test_edited_copies_stay_on_one_side_in_a_folder_and_in_an_array(each):
     assert not set(photo[array.train.ids]) & set(photo[array.test.ids])
 
 
+def test_copies_of_another_brightness_and_contrast_are_found():
+    rng, photo = np.random.default_rng(0), np.arange(300) // 3
+    x = PHOTOS[photo] * rng.uniform(0.6, 0.9, (300, 1, 1)) + rng.uniform(0, 12, (300, 1, 1))
+    dataset = built(x.astype(np.uint8), photo % 2)
+    assert not set(photo[dataset.train.ids]) & set(photo[dataset.test.ids])
+
+
+def in_blocks(photos, blocks):
+    """All photographs, and then all of them again in each further edit."""
+    copies = edited(photos, blocks).reshape(len(photos), blocks, 28, 28)
+    return np.concatenate(copies.swapaxes(0, 1))
+
+
+@pytest.mark.parametrize("blocks", [2, 3, 7, 10])
+@pytest.mark.parametrize("unchanged", [0, 9], ids=["all edited", "some exact"])
+def test_copies_in_blocks_stay_on_one_side_in_a_folder_and_in_an_array(blocks, unchanged):
+    x, photo = in_blocks(PHOTOS[:62], blocks), np.tile(np.arange(62), blocks)
+    x[62 : 62 + unchanged] = x[:unchanged]  # as when a random edit does nothing
+    save({f"photos/{p % 2}/{chr(97 + i // 62)}_{p}.png": x[i] for i, p in enumerate(photo)})
+    folder, array = load("photos"), built(x, photo % 2)
+    trained, tested = ({name.split("_")[1] for name in s.ids} for s in (folder.train, folder.test))
+    assert not trained & tested and 0.09 < len(folder.test) / len(x) <= 0.2
+    assert not set(photo[array.train.ids]) & set(photo[array.test.ids])
+
+    images, folds = copies.folds_without_leaks(array.train)
+    assert len(set(zip(photo[images.ids], folds, strict=True))) == len(set(photo[images.ids]))
+    assert set(folds) == set(range(5))
+
+
 def test_only_the_one_class_of_ten_with_edited_copies_is_split_by_its_order():
     x = np.concatenate([PHOTOS[:540], edited(PHOTOS[540:560], 5)])
     y = np.r_[np.arange(540) % 9, [9] * 100]
@@ -264,13 +300,14 @@ def test_all_classes_need_40_percent_of_close_successors_and_one_alone_50(
     shares = iter([close] * classes + [20] * (2 - classes))
     monkeypatch.setattr(copies, "successor_is_close", lambda _: np.arange(100) < next(shares))
     listing = Listing(np.arange(200), np.arange(200) % 2)
-    assert len(copies.side_by_side(listing, np.zeros((200, 1)))) == found
+    assert len(copies.side_by_side(listing, np.zeros((200, 1)), np.ones(200, bool))) == found
 
 
 def test_a_handful_of_clean_images_is_not_taken_for_copies_by_chance():
     colours = copies.colours_of(PHOTOS[:3000, None].repeat(3, axis=1))
     listing = Listing(np.arange(10), np.arange(10) % 2)
-    assert not any(copies.side_by_side(listing, ten) for ten in np.split(colours, 300))
+    for ten in np.split(colours, 300):
+        assert not copies.side_by_side(listing, ten, np.ones(10, bool))
 
 
 @pytest.mark.parametrize("x", [PHOTOS[:60].repeat(5, axis=0), edited(PHOTOS[:60], 5)], ids="ab")
@@ -321,9 +358,9 @@ def test_a_run_of_0_5_0_whose_split_has_changed_gets_a_figure_only_if_it_saw_no_
     np.testing.assert_allclose(exported["x_test"], stored, atol=1e-5)
 
 
-def as_before_0_7_0(out):
+def as_of_an_earlier_release(out):
     saved = torch.load(f"{out}/checkpoint.pt")
-    del saved["old_split"]
+    saved["code"]["specl"] = "0.6.9"
     torch.save(saved, f"{out}/checkpoint.pt")
 
 
@@ -334,7 +371,7 @@ def test_an_old_run_is_not_scored_on_edited_copies_of_its_samples(was_split_by_o
     flags = ["--dataset", "a.npz", *IMAGES, "--limit", 64]
     monkeypatch.setattr(copies, "is_above", lambda *_: was_split_by_order)
     train("train_sup", *flags)
-    as_before_0_7_0("out")
+    as_of_an_earlier_release("out")
 
     monkeypatch.setattr(copies, "is_above", lambda *_: not was_split_by_order)
     for more in "", "--limit 100", "--predict a.npz --out p.csv":
@@ -348,6 +385,6 @@ def test_an_old_run_is_not_scored_on_edited_copies_of_its_samples(was_split_by_o
 def test_an_old_run_whose_split_is_the_same_keeps_its_accuracy():
     save({f"photos/{['train/a', 'train/b', 'val'][i % 3]}/{i}.png": PHOTOS[i] for i in range(60)})
     result = train("train_sup", "--dataset", "photos", *IMAGES)
-    as_before_0_7_0("out")
+    as_of_an_earlier_release("out")
     assert probe.main(["--checkpoint", "out"])["linear"] == result["linear"]
     assert probe.main(["--checkpoint", "out", "--limit", "20"])["test_size"] == 4
