@@ -174,7 +174,8 @@ def predict(model: Encoder, run: Reopened, kind: str, args: Namespace) -> dict[s
     names = [dataset.classes[label] for label in labels.tolist()]
     columns = probe_io.write_predictions(args.out, new, names, confidence.clamp(0, 1), given)
     if any(given) and not dataset.leak:
-        probe_io.report_agreement(new, names, given, dataset, seen)
+        is_own_data = 2 * len(groups[rows[is_old]].unique()) > distinct  # most training samples
+        probe_io.report_agreement(new, names, given, dataset, seen, is_own_data=is_own_data)
     return columns
 
 

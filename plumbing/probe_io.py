@@ -242,8 +242,12 @@ def read_files(path: Path, args: Namespace, known: Dataset) -> tuple[Dataset, li
         warn(f"these files get no prediction: {', '.join(dataset.skipped)}")
     labels = folders.labels_of(root, names) if path.is_dir() else {}
     given = [labels.get(name, "") for name in dataset.train.ids]
-    # If no folder has the name of a class, the folders are not labels.
-    return dataset, given if set(given) & set(classes) else [""] * len(given)
+    if set(given) & set(classes):
+        return dataset, given
+    if any(map(folders.label_of, names)):  # the images lie in folders, which are not labels
+        need = f"it must hold two or more folders that are named like the classes {some(classes)}"
+        say(one_line(f"we found no labels in {path}: for those, {need}"))
+    return dataset, [""] * len(given)
 
 
 def in_blocks(new: Split, probabilities: Callable[[Split], Tensor]) -> tuple[Tensor, Tensor]:
@@ -257,9 +261,9 @@ def in_blocks(new: Split, probabilities: Callable[[Split], Tensor]) -> tuple[Ten
 
 
 def report_agreement(
-    new: Split, labels: list[str], given: list[str], known: Dataset, seen: Seen
+    new: Split, labels: list[str], given: list[str], known: Dataset, seen: Seen, is_own_data: bool
 ) -> None:
-    """Say how often the prediction is the given label, on the samples that may be scored."""
+    """Say how often the prediction is the given label. On the run's data, take its test split."""
     if not set(given) & set(known.classes):
         found = some(sorted(set(given) - {""}))
         say(one_line(f"no accuracy: the labels are {found}, but the classes {some(known.classes)}"))
@@ -269,23 +273,31 @@ def report_agreement(
     agree = (np.array(labels) == np.array(given))[y >= 0]
     new = replace(new, y=torch.from_numpy(y))[y >= 0]
 
-    is_in_new = scoring.among(known.test, scoring.record(new))
-    if known.testable and 2 * is_in_new.sum() > len(known.test):
-        # --predict was given the run's own data, so score only its test split.
+    if is_own_data and known.testable:
         rows, problem, _ = scoring.scored(known.test, known, seen)
-        tested = np.flatnonzero(scoring.among(new, scoring.record(known.test[rows])))
-        rows = tested[scoring.once_each(new[tested])] if known.held_out else tested
-        causes = Counter({"outside the run's test split": len(new) - len(tested)})
-        causes["repeated"] = len(tested) - len(rows)
+        rows = places_in(new, known.test[rows])
+        causes = Counter({"not among the run's scored test samples": len(new) - len(rows)})
     else:
         rows, problem, causes = scoring.scored(new, known, seen)
     causes = causes + Counter({scoring.NO_CLASS: sum(map(bool, given)) - len(new)})
-    if problem:
-        say(f"no accuracy: {problem}")
-    elif len(rows) > 0:
+    if len(rows) == 0:
+        say(f"no accuracy: {problem or 'this is the training data, without its test split'}")
+    else:
         rest = f"; {left_out(causes.total(), causes)}" if causes else ""
         share = 100 * agree[rows].mean()
         say(f"{share:.2f}% agree with the given label, of the {len(rows):,} labelled samples{rest}")
+
+
+def places_in(new: Split, wanted: Split) -> np.ndarray:
+    """The rows of new that hold the wanted samples. Of equal rows, take one with the same label."""
+
+    def samples(split: Split) -> list[tuple[int, int]]:
+        return list(zip(copies.keys_of(split).tolist(), split.labels.tolist(), strict=True))
+
+    with_label = {sample: row for row, sample in enumerate(samples(new))}
+    by_content = {key: row for (key, _), row in with_label.items()}
+    rows = [with_label.get((key, y), by_content.get(key)) for key, y in samples(wanted)]
+    return np.array([row for row in rows if row is not None], dtype=int)
 
 
 # ---- The files that probe.py writes

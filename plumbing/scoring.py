@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plumbing.copies import FEW, hashes, keys_of
+from plumbing.copies import FEW, are_few, hashes, keys_of
 from plumbing.dataset import Dataset, Split, join
 from plumbing.errors import one_line, some
 
@@ -43,8 +43,8 @@ def among(split: Split, known: Tensor) -> np.ndarray:
 def scored(test: Split, dataset: Dataset, seen: Seen) -> Scored:
     """The test samples that are in neither dataset.train nor the network's record.
 
-    In a split that we made, each distinct sample counts once.
-    In any other, a few copies of training samples may stay, as in published data sets.
+    Each distinct sample counts once. But as in published data sets, a few repeats and a few copies
+    may stay in a split that we did not make. Every accuracy takes its samples from here.
     """
     held_out = dataset.held_out if test is dataset.test else None
     if problem := seen.doubt or too_many_classes(dataset):
@@ -61,7 +61,7 @@ def scored(test: Split, dataset: Dataset, seen: Seen) -> Scored:
         return Scored(problem=why_copies(test[is_copy], test, dataset, known))
 
     new = np.flatnonzero(~is_copy)
-    rows = new[once_each(test[new])] if held_out else new
+    rows = new[once_each(test[new])] if held_out or not are_few(keys_of(test)[new]) else new
     causes = {"equal to a training sample": len(test) - len(new), "repeated": len(new) - len(rows)}
     return Scored(rows, not_scored=Counter(causes) + test.dropped)
 
@@ -102,7 +102,7 @@ def why_copies(copied: Split, test: Split, dataset: Dataset, known: Tensor) -> s
         origin = "a training sample"
         remedy = "Remove the test split, and we make one that keeps equal samples together"
     else:
-        origin = "a sample that the network or the classifier was trained on"
+        origin = "a training sample of the network or of the classifier"
         remedy = "Test on new samples, or train a network that has not seen these"
     return f"{count} equal {origin}. That takes most of a class. {remedy}"
 

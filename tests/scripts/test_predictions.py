@@ -87,6 +87,16 @@ def test_given_is_the_label_that_training_read(places, classes):
     assert set(read.values()) == set(classes)
 
 
+@pytest.mark.parametrize(
+    ("places", "lines"), [("test/a", 1), ("test/a test/b val/a val/b", 1), (".", 0), ("a b", 0)]
+)
+def test_one_line_says_when_folders_give_no_labels(places, lines, capsys):
+    args = train_ssl.parse_args(["--dataset", save_folder("mine", {"a": 3, "b": 3})])
+    new = Path(save_folder("new", dict.fromkeys(places.split(), 2)))
+    probe_io.read_new(new, args, data.read(args.dataset, args))
+    assert capsys.readouterr().out.count("no labels") == lines
+
+
 def test_one_line_gives_the_commonest_predictions_with_their_shares(capsys):
     new = Split(torch.zeros(10, 1), None, np.arange(10))
     probe_io.write_predictions(Path("p.csv"), new, list("abbbbbbccd"), torch.ones(10), [""] * 10)
@@ -244,7 +254,9 @@ def test_a_new_row_that_equals_a_training_row_gets_the_probe_that_was_fitted_on_
     np.savez("grown.npz", x_train=x)
     result = train("train_ssl", "--dataset", "t.npz", "--epochs", 0)
     said = run("probe", "--checkpoint", "out", "--predict", "new.npz", "--out", "n.csv").stdout
-    assert "without it" not in said and f"of the {result['test_size']} labelled" in said
+    assert "without it" not in said and "agree" not in said and "equal a training sample" in said
+    said = run("probe", "--checkpoint", "out", "--predict", "t.npz", "--out", "t.csv").stdout
+    assert f"of the {result['test_size']} labelled" in said
     new, grown = predict("new.npz")[0], predict("grown.npz")[0]
     assert right(new, y[400:]) > 85 and right(grown[400:], y[400:]) == right(new, y[400:])
     assert right(grown[:400], y[:400]) < 75
