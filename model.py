@@ -349,7 +349,9 @@ class Features(nn.Module):
         else:
             x = resize_floats(samples, self.shape[-1])
         device = next(self.parameters()).device
-        return torch.cat([self.backbone(part.to(device)) for part in x.split(256)])
+        # Parts save memory. But in train mode, BatchNorm must see the whole batch.
+        parts = [x] if self.backbone.training else x.split(256)
+        return torch.cat([self.backbone(part.to(device)) for part in parts])
 
 
 def read_image(image: Image.Image, side: int) -> Tensor:
@@ -384,6 +386,8 @@ def scale_rows(rows: Any, ranges: Tensor) -> Tensor:
     """Scale each column as training did. plumbing/columns.py explains ranges."""
     low, high, *bounds = ranges
     expected = f"need a tensor or array of N x {len(low)} finite numbers, as in the run's table"
+    if isinstance(rows, Tensor):
+        rows = rows.cpu()  # before the cast: on MPS, doing both at once can give zeros
     try:
         x = torch.as_tensor(rows, dtype=torch.float64, device="cpu")
     except (TypeError, ValueError) as error:

@@ -141,9 +141,36 @@ def test_a_resnet_50_goes_back_into_torchvision_and_a_backbone_can_be_exported()
     torch.testing.assert_close(torch.export.export(encoder.backbone, (x,)).module()(x), encoder(x))
 
 
-def test_update_bn_measures_a_frozen_encoders_statistics_and_leaves_it_frozen():
+def table_encoder():
+    np.savez("t.npz", x_train=np.random.default_rng(0).random((40, 4)))
+    train("train_ssl", "--dataset", "t.npz", "--width", 8, "--depth", 2, "--epochs", 0)
+    return model.load("out")
+
+
+@pytest.mark.parametrize(("is_training", "sizes"), [(True, [257]), (False, [256, 1])])
+def test_a_batch_is_cut_only_in_eval_mode(is_training, sizes):
+    encoder, seen = table_encoder().requires_grad_(True).train(is_training), []
+    encoder.backbone.register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
+    encoder(torch.rand(257, 4)).sum().backward()
+    assert seen == sizes and all(weight.grad is not None for weight in encoder.parameters())
+
+
+def test_rows_on_a_device_are_moved_before_they_are_cast():
+    class OnMps(torch.Tensor):
+        """Like torch 2.14.0 on MPS, it gives zeros unless it is first moved to the CPU."""
+
+        def cpu(self):
+            return rows
+
+    encoder, rows = table_encoder(), torch.rand(5, 4)
+    assert torch.equal(encoder(torch.zeros(5, 4).as_subclass(OnMps)), encoder(rows))
+
+
+@pytest.mark.parametrize("size", [8, 258])
+def test_update_bn_measures_a_frozen_encoders_statistics_and_leaves_it_frozen(size):
     train("train_ssl", *on_images("train_ssl"))
-    encoder, x = model.load("out"), torch.rand(8, 3, 16, 16)
+    encoder, x = model.load("out"), torch.rand(size, 3, 16, 16)
+    x[-2:] /= 4
     torch.optim.swa_utils.update_bn([x], encoder)
     place, norm = next((i, m) for i, m in enumerate(encoder.backbone) if hasattr(m, "running_mean"))
     torch.testing.assert_close(norm.running_mean, encoder.backbone[:place](x).mean(dim=(0, 2, 3)))
