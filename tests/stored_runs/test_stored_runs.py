@@ -20,7 +20,7 @@ from model import Encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is unfinished")
 STORED = ROOT / "tests/stored_runs"
-RELEASES = ["0.3.0", "0.4.0", "0.5.0", "0.6.0"]
+RELEASES = ["0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0"]
 FLAGS = "--limit 64 --image-size 8 --arch mlp --width 2 --depth 1 --batch-size 32 --epochs 2"
 
 
