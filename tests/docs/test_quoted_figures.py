@@ -13,6 +13,7 @@ STORED = ROOT / "docs/results.jsonl"
 RUNS = [json.loads(line) for line in STORED.read_text("utf-8").splitlines()]
 PAPER = json.loads((ROOT / "experiments/paper.json").read_bytes())
 RESULTS = (ROOT / "docs/results.md").read_text("utf-8")
+README = (ROOT / "README.md").read_text("utf-8")
 SECTIONS = [part for part in RESULTS.split("\n## ") if "python experiments/reproduce.py" in part]
 FIGURE = r"\d+\.\d\d ± \d+\.\d\d"
 
@@ -100,7 +101,7 @@ def test_a_gain_is_the_difference_between_stored_runs_of_one_seed(row, column, k
 
 
 @pytest.mark.parametrize(("column", "name"), [(0, "CIFAR-10"), (1, "CIFAR-100")])
-def test_the_papers_runs_are_quoted_from_their_results_and_from_the_paper(column, name):
+def test_our_full_runs_are_quoted_from_their_results_and_from_the_paper(column, name):
     linear = []
     for tau in 0, 0.5:
         run_name = f"ssl-{name.lower().replace('-', '')}-output_bn=False"
@@ -109,13 +110,27 @@ def test_the_papers_runs_are_quoted_from_their_results_and_from_the_paper(column
         assert [entry["epoch"] for entry in log(folder)] == list(range(1, 201))
         papers = {table: PAPER[table][f"τ = {tau}"][column] for table in ("1", "12")}
         row = ours["linear"], papers["1"], ours["class_mean"], papers["12"], ours["knn"]
-        assert cells_after(f"{name}, τ = {tau}") == [f"{figure:.2f}" for figure in row]
-        linear.append([f"{figure:.2f}" for figure in row[:2]])
-    ours, papers = zip(*linear, strict=True)
-    assert cells_after(name, (ROOT / "README.md").read_text("utf-8")) == [
-        *ours,
-        " and ".join(papers),
-    ]
+        cells = [f"{figure:.2f}" for figure in row]
+        assert cells_after(f"{name}, τ = {tau}") == [*cells, f"{ours['rank']:.0f}"]
+        assert tau or f"is only {ours['r2']:.3f}," in RESULTS
+        linear.append(cells[:2])
+    for whose, cells in zip(["ours", "the paper's"], zip(*linear, strict=True), strict=True):
+        assert cells_after(f"{name}, {whose}", README) == list(cells)
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ("Untrained", {"epochs": 0}),
+        *((f"No BatchNorm, τ = {tau}", {"output_bn": False, "tau": tau}) for tau in (0, 0.5, 5)),
+        *((f"BatchNorm, τ = {tau}", {"output_bn": True, "tau": tau}) for tau in (0, 0.5, 5)),
+    ],
+)
+def test_a_row_of_the_heads_is_that_of_the_stored_runs(row, flags):
+    cifar, demo = {"dataset": "cifar100", "epochs": 16} | flags, DEMO | SSL | flags
+    figure = mean if flags.get("tau") == 5 else spread
+    columns = ("linear", cifar), ("class_mean", cifar), ("linear", demo)
+    assert cells_after(row) == [figure(key, **of_runs) for key, of_runs in columns]
 
 
 def test_the_time_of_a_step_on_a_gpu_is_that_of_the_stored_log():
