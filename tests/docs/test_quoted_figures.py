@@ -243,11 +243,30 @@ def test_the_table_of_minutes_is_that_of_the_stored_runs():
         assert cells.startswith(f"{linear:.2f} | {knn:.2f} | {untrained:.2f} | {seconds / 60:.1f}")
 
 
-def test_the_readmes_figures_are_rounded_from_the_results_page():
-    table = (ROOT / "README.md").read_text("utf-8").split("| Task |")[1].split("\n\n")[0]
-    quoted = re.findall(r"\b\d\d\.\d\b", table)
-    means = {f"{float(figure.split()[0]):.1f}" for figure in re.findall(FIGURE, RESULTS)}
-    assert quoted and set(quoted) <= means
+def before_and_after_matching(pair, **flags):
+    return [mean(pair, 1, matched=matched, recipe="fast", **flags) for matched in (False, True)]
+
+
+def test_each_row_of_the_readmes_tasks_is_that_of_the_stored_runs():
+    untrained = mean("linear", 1, **DEMO | SSL | {"epochs": 0})
+    expected = {
+        "Without labels": [mean("linear", 1, tau=0.5, **DEMO | SSL), untrained],
+        "With labels": [mean("linear", 1, tau=0.5, **DEMO | SUP), untrained],
+        "With 60% of the labels wrong": [
+            mean("knn", 1, tau=0.5, **NOISY),
+            mean("knn", 1, **NOISY | {"loss": "focal"}),
+        ],
+    }
+    for row, pair in [
+        ("Labels on grey images, test on recoloured ones", "demo-original->demo-synthetic"),
+        ("Labels on recoloured images, test on grey ones", "demo-synthetic->demo-original"),
+    ]:
+        expected[row] = before_and_after_matching(pair, epochs=20, tau=0.1)
+        expected[row] += before_and_after_matching(pair, epochs=42, loss="ce")
+
+    lines = README.split("| Task |")[1].split("\n\n")[0].splitlines()[2:]
+    quoted = {line.split("|")[1].strip(): re.findall(r"\d+\.\d", line) for line in lines}
+    assert quoted == expected
 
 
 @pytest.mark.parametrize(
