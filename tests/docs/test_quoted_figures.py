@@ -225,8 +225,9 @@ def test_the_figures_of_few_labels_and_of_the_readmes_command_are_those_of_the_s
 
 def test_the_figures_of_a_second_camera_are_those_of_the_stored_runs():
     page = (ROOT / "docs/your-data.md").read_text("utf-8").split("A new domain")[1].split("## ")[0]
-    stored = [result["matched"]["average"] for result in RUNS if "office" in result["run"]]
-    assert re.findall(r"(\d+)%", page) == [f"{figure:.0f}" for figure in stored]
+    stored = [result["matched"] for result in RUNS if "office" in result["run"]]
+    assert re.findall(r"(\d+)%", page) == [f"{figures['average']:.0f}" for figures in stored]
+    assert all(figures["unchanged"] for figures in stored)
 
 
 def test_the_table_of_minutes_is_that_of_the_stored_runs():
