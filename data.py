@@ -53,7 +53,7 @@ EVERY: dict[str, Any] = {
     "width": 256,  # of the backbones pooled, halves and mlp
     "depth": 12,  # the mlp's number of layers
 }
-# Trained from scratch, the paper's networks end their head in a BatchNorm. Without it, tau costs
+# Trained from scratch, these networks end their head in a BatchNorm. Without it, tau costs
 # accuracy (docs/results.md). The demo's network has none, so that it has a mean for tau to remove.
 WITH_OUTPUT_BN = ("preact18", "resnet50")
 RECIPES: dict[str, dict[str, Any]] = {

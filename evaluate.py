@@ -141,7 +141,7 @@ def transfer(
     """Fit a classifier on each source's features, and test it on each target's."""
     kind = choose_classifier(model, args)
     embedded = cache(lambda name: embed_target(model, domains[name]))  # once, for all sources
-    plain, matched = {}, {}  # the figures of each (source, target)
+    plain, matched = {}, {}  # figures by (source, target); (source, source) is its own test
     for name, targets in sources_and_targets(domains, args.source).items():
         source = domains[name]
         if problem := scoring.too_many_classes(source):
@@ -160,7 +160,7 @@ def transfer(
 
 
 class Target(NamedTuple):
-    test: Split  # empty if the target can have no accuracy
+    test: Split  # empty if the target has no test labels, or they have leaked
     f_test: Tensor
     f_train: Tensor  # the features of up to 10,000 training samples, for the mismatch
 
@@ -199,7 +199,7 @@ MARGIN = 0.02  # a colour map must lower common_share by more than this
 def match_colours(
     model: Encoder, classify: Classifier, source: Dataset, target: Dataset
 ) -> ColourMap | None:
-    """The map from the target's colours to the source's. None if it does not help, or for tables.
+    """The map from the target's colours to the source's, if it lowers common_share. Else None.
 
     A target with more frogs than the source is greener, and should stay so. So we predict the
     target's classes, and match it to source images that are drawn in the predicted shares. Better
@@ -223,7 +223,8 @@ def match_colours(
 def common_share(scores: Tensor) -> float:
     """How much of their class scores all images have in common, from 0 to 1.
 
-    A wrong colour pushes the scores of all images the same way, which raises this share.
+    This is the squared length of the mean row, divided by the rows' mean squared length. A wrong
+    colour pushes the scores of all images the same way, which raises this share.
     """
     rows = scores - scores.mean(dim=1, keepdim=True)  # only the differences between classes count
     return (rows.mean(dim=0).square().sum() / rows.square().sum(dim=1).mean()).item()

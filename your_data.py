@@ -56,7 +56,7 @@ def settings(
         is_left_to_the_test = name in CHANGES and getattr(args, name) is None
         if getattr(given, name) is None and not is_left_to_the_test:
             setattr(args, name, value)
-    if args.output_bn is None:
+    if args.output_bn is None:  # neither given nor inherited, so the network decides
         is_new_projection = not args.init and args.loss not in BASELINES
         args.output_bn = is_new_projection and args.arch in data.WITH_OUTPUT_BN
     flags.check(args, is_table=arrays.is_table(args.dataset))

@@ -3,7 +3,7 @@
     python experiments/feature_length.py runs/tau-0 runs/tau-0.5
 
 Give finished runs that differ only in --tau, with one at --tau 0 for each script. Each run's
-features are judged by a linear layer that SGD trains at several fixed rates. They are judged again
+features are judged by a linear layer that SGD trains at several rates. They are judged again
 after they are multiplied by one number, so that their mean length is that of the run at --tau 0.
 Runs of train_uda.py need two --domains and a --source, and are tested on the target.
 """

@@ -53,11 +53,12 @@ def colours_of(images: np.ndarray) -> np.ndarray:
 
 
 def side_by_side(listing: Listing, colours: np.ndarray, is_first: np.ndarray) -> list[np.ndarray]:
-    """The classes in which edited copies lie side by side: each one's rows, as in_order gives them.
+    """The classes in which edited copies lie side by side, each as a matrix from in_order.
 
     An image is far closer to its copy than to a distant image. That must hold for 40% of all
     successors, or for 50% of those in one class. Without copies, it holds for about 20%.
-    is_first is False for each exact copy. Those take their place in the order, but are not tested.
+    is_first is False for each exact copy. Exact copies keep their place, so that the blocks stay
+    equally long, but we do not compare their colours.
     """
     assert listing.y is not None
     names = [as_people_sort(str(name)) for name in listing.ids]
@@ -65,7 +66,7 @@ def side_by_side(listing: Listing, colours: np.ndarray, is_first: np.ndarray) ->
     order = order[np.argsort(listing.y[order], kind="stable")]
     classes = np.split(order, np.flatnonzero(np.diff(listing.y[order])) + 1)
     classes = [rows[in_order(colours[rows])] for rows in classes if is_first[rows].sum() >= 4]
-    classes = [rows[is_first[rows].any(axis=1)] for rows in classes]
+    classes = [rows[is_first[rows].any(axis=1)] for rows in classes]  # drop lines of exact copies
     close = [successor_is_close(colours[rows[is_first[rows]]]) for rows in classes]
     if close and is_above(0.4, np.concatenate(close)):
         return classes
@@ -76,7 +77,7 @@ def in_order(colours: np.ndarray) -> np.ndarray:
     """The places of a class's images, in the order that puts the most similar ones side by side.
 
     Copies often come in blocks: dark_1 ... dark_n, and then flip_1 ... flip_n. So we try up to ten
-    blocks of ten or more images. Line i of the result has the i-th image of each block.
+    blocks of ten or more images. The result has a column for each block.
     """
     n, both = len(colours), raw_and_standardised(colours)
     counts = [k for k in range(1, 11) if k == 1 or (n % k == 0 and n // k >= 10)]
@@ -94,7 +95,7 @@ def raw_and_standardised(colours: np.ndarray) -> np.ndarray:
     """N x 2 x 96: the colours as they are, and without each image's brightness and contrast."""
     centred = colours - colours.mean(axis=1, keepdims=True)
     deviation = np.abs(centred).mean(axis=1, keepdims=True)
-    return np.stack([colours, centred / (deviation + 1)], axis=1)
+    return np.stack([colours, centred / (deviation + 1)], axis=1)  # a blank image has deviation 0
 
 
 def distances(both: np.ndarray, offset: int) -> np.ndarray:

@@ -117,8 +117,8 @@ def closest(new: Split, domains: dict[str, Dataset]) -> str:
     """The domain whose colours are closest to those of the new images.
 
     We compare each new image with the domain's most similar image, and not with its average.
-    So a single picture, or a folder of one class, finds its domain too. That favours a large
-    domain, so we take equally many images of each.
+    So a single picture, or a folder of one class, finds its domain too. A large domain more often
+    has a similar image, so we draw equally many images of each.
     """
 
     def colours(split: Split) -> torch.Tensor:
@@ -140,7 +140,7 @@ def closest(new: Split, domains: dict[str, Dataset]) -> str:
 
 
 def transfer_result(domains: dict[str, Dataset], plain: ByPair, matched: ByPair) -> dict[str, Any]:
-    """An adaptation run's figures, as result.json holds them. matched has the pairs with a map."""
+    """An adaptation run's figures, as result.json holds them. matched has only matched pairs."""
 
     def by_name(figures: ByPair, key: str) -> dict[str, Any]:
         return {f"{a}->{b}": found[key] for (a, b), found in figures.items() if key in found}

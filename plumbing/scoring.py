@@ -43,8 +43,8 @@ def among(split: Split, known: Tensor) -> np.ndarray:
 def scored(test: Split, dataset: Dataset, seen: Seen) -> Scored:
     """The test samples that are in neither dataset.train nor the network's record.
 
-    Each distinct sample counts once. But as in published data sets, a few repeats and a few copies
-    may stay in a split that we did not make. Every accuracy takes its samples from here.
+    Each distinct sample counts once. But as in published data sets, a split that we did not make
+    may keep a few repeats, and a few copies of training samples. Every accuracy uses this rule.
     """
     held_out = dataset.held_out if test is dataset.test else None
     if problem := seen.doubt or too_many_classes(dataset):
@@ -108,6 +108,9 @@ def why_copies(copied: Split, test: Split, dataset: Dataset, known: Tensor) -> s
 
 
 def as_target(domain: Dataset) -> Split:
-    """The samples on which a target is scored. If we split it, that is all that have a label."""
+    """The samples on which a target is scored. If we made its split, they are all labelled ones.
+
+    There are none if it has no test labels, or if they have leaked.
+    """
     test = join([domain.train, domain.test]) if domain.held_out else domain.test
     return test if test.has_labels and not domain.leak else test[:0]
