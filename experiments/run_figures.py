@@ -99,7 +99,9 @@ def draw_accuracies(methods: Methods, measures: list[str]) -> Figure:
     is_number = all(type(value) in (int, float) for value in values)
     is_sweep = is_number and same_code(trained) and len(set(values)) == len(values) > 1
 
-    height = 3 if is_sweep else 0.8 + 0.36 * len(methods)
+    labels = [fill(name, 45) for name in methods]
+    lines = max(len(label.splitlines()) for label in labels)
+    height = 3 if is_sweep else 1.2 + 0.2 * (lines + 1) * len(methods)
     fig, axes = panels(len(measures), 3.2, height, sharey=not is_sweep)
     for ax, measure in zip(axes, measures, strict=True):
         for row, (name, runs) in enumerate(methods.items()):
@@ -118,7 +120,7 @@ def draw_accuracies(methods: Methods, measures: list[str]) -> Figure:
             ax.set_xticks(range(len(values)), map(shown, sorted(values)))
             tidy(ax, measure, SYMBOLS.get(along, along), "test accuracy, %")
         else:
-            ax.set_yticks(range(len(methods)), [fill(name, 45) for name in methods])
+            ax.set_yticks(range(len(methods)), labels)
             ax.set_ylim(len(methods) - 0.5, -0.5)
             tidy(ax, measure, "test accuracy, %")
     return fig

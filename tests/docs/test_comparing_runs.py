@@ -198,3 +198,12 @@ def test_a_damaged_run_or_a_missing_folder_gets_one_line(file, text):
     (fake("--tau 0") / file).write_text(text)
     assert str(Path("runs/0")) in refusal("experiments/figures", "--runs", "runs/0")
     assert "absent is not a folder" in refusal("experiments/figures", "--runs", "absent")
+
+
+def test_long_names_do_not_overlap_in_the_picture_of_accuracies():
+    found, _ = methods.name_methods(methods.read_runs(sorted(ROOT.glob("docs/runs/*"))))
+    renamed = {name + ", a_setting = 1" * 8: runs for name, runs in found.items()}
+    fig = run_figures.draw_accuracies(renamed, ["linear", "kNN"])
+    fig.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in fig.axes[0].get_yticklabels()]
+    assert len(boxes) == 4 and all(box.count_overlaps(boxes) == 1 for box in boxes)
