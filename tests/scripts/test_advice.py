@@ -202,7 +202,7 @@ def test_the_rows_of_init_are_known_again_after_a_column_has_got_a_range():
     np.savez("both.npz", x_train=x, y_train=y)
     train("train_sup", "--dataset", "one.npz", *TABLE, "--epochs", 1, out="first")
     result = train("train_sup", "--dataset", "both.npz", "--init", "first", "--epochs", 0)
-    assert "trained on" in result["no_accuracy"]
+    assert "training sample of the network" in result["no_accuracy"]
 
 
 def test_views_that_were_off_stay_off_where_no_test_decides():
