@@ -113,7 +113,7 @@ def finished(runs: Path, commands: dict[str, list[str]]) -> dict[str, results.Re
     runs is a folder of runs, or a file with a run on each line.
     """
     stored = stored_runs(runs) if runs.is_file() else {}
-    found = {}
+    found: dict[str, results.Result] = {}
     for out, (script, *words) in commands.items():
         name = Path(out).name
         # A run whose head was the default does not have that flag in its name.
