@@ -234,7 +234,7 @@ def test_edited_copies_stay_on_one_side_in_a_folder_and_in_an_array(each):
 
 def test_copies_of_another_brightness_and_contrast_are_found():
     rng, photo = np.random.default_rng(0), np.arange(300) // 3
-    x = PHOTOS[photo] * rng.uniform(0.6, 0.9, (300, 1, 1)) + rng.uniform(0, 12, (300, 1, 1))
+    x = PHOTOS[photo] * rng.uniform(0.5, 0.8, (300, 1, 1)) + rng.uniform(0, 50, (300, 1, 1))
     dataset = built(x.astype(np.uint8), photo % 2)
     assert not set(photo[dataset.train.ids]) & set(photo[dataset.test.ids])
 
