@@ -53,8 +53,8 @@ EVERY: dict[str, Any] = {
     "width": 256,  # of the backbones pooled, halves and mlp
     "depth": 12,  # the mlp's number of layers
 }
-# Trained from scratch, these networks end their head in a BatchNorm. Without it, tau costs
-# accuracy (docs/results.md). The demo's network has none, so that it has a mean for tau to remove.
+# Trained from scratch, these networks end their head in a BatchNorm. Without it, tau costs accuracy
+# (docs/results.md). The demo's network has none, so that you can watch tau remove the mean.
 WITH_OUTPUT_BN = ("preact18", "resnet50")
 RECIPES: dict[str, dict[str, Any]] = {
     # The paper's (B.2). ImageNet-100 and DomainNet are large. All other images count as small.

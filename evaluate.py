@@ -141,7 +141,7 @@ def transfer(
     """Fit a classifier on each source's features, and test it on each target's."""
     kind = choose_classifier(model, args)
     embedded = cache(lambda name: embed_target(model, domains[name]))  # once, for all sources
-    plain, matched = {}, {}  # figures by (source, target); (source, source) is its own test
+    plain, matched = {}, {}  # the figures of each pair; (a, a) is source a's own test split
     for name, targets in sources_and_targets(domains, args.source).items():
         source = domains[name]
         if problem := scoring.too_many_classes(source):
@@ -160,7 +160,7 @@ def transfer(
 
 
 class Target(NamedTuple):
-    test: Split  # empty if the target has no test labels, or they have leaked
+    test: Split  # empty if scoring.as_target finds nothing to score
     f_test: Tensor
     f_train: Tensor  # the features of up to 10,000 training samples, for the mismatch
 
@@ -205,7 +205,7 @@ def match_colours(
     target's classes, and match it to source images that are drawn in the predicted shares. Better
     colours give better predictions, so we do that three times. No label of the target is read.
     """
-    if len(source.shape) == 1:
+    if len(source.shape) == 1:  # a table has no colours
         return None
     images, y, r = part_of_target(target, 500), source.train.labels, len(source.classes)
     generator = torch.Generator().manual_seed(0)

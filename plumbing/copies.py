@@ -53,7 +53,7 @@ def colours_of(images: np.ndarray) -> np.ndarray:
 
 
 def side_by_side(listing: Listing, colours: np.ndarray, is_first: np.ndarray) -> list[np.ndarray]:
-    """The classes in which edited copies lie side by side, each as a matrix from in_order.
+    """The row numbers of each class whose edited copies lie side by side, shaped by in_order.
 
     An image is far closer to its copy than to a distant image. That must hold for 40% of all
     successors, or for 50% of those in one class. Without copies, it holds for about 20%.
@@ -95,7 +95,7 @@ def raw_and_standardised(colours: np.ndarray) -> np.ndarray:
     """N x 2 x 96: the colours as they are, and without each image's brightness and contrast."""
     centred = colours - colours.mean(axis=1, keepdims=True)
     deviation = np.abs(centred).mean(axis=1, keepdims=True)
-    return np.stack([colours, centred / (deviation + 1)], axis=1)  # a blank image has deviation 0
+    return np.stack([colours, centred / (deviation + 1)], axis=1)  # + 1: never divide by 0
 
 
 def distances(both: np.ndarray, offset: int) -> np.ndarray:

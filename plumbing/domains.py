@@ -140,7 +140,10 @@ def closest(new: Split, domains: dict[str, Dataset]) -> str:
 
 
 def transfer_result(domains: dict[str, Dataset], plain: ByPair, matched: ByPair) -> dict[str, Any]:
-    """An adaptation run's figures, as result.json holds them. matched has only matched pairs."""
+    """An adaptation run's figures, as result.json holds them.
+
+    plain has every pair. matched has only the pairs whose target got a colour map.
+    """
 
     def by_name(figures: ByPair, key: str) -> dict[str, Any]:
         return {f"{a}->{b}": found[key] for (a, b), found in figures.items() if key in found}

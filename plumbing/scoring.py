@@ -108,9 +108,9 @@ def why_copies(copied: Split, test: Split, dataset: Dataset, known: Tensor) -> s
 
 
 def as_target(domain: Dataset) -> Split:
-    """The samples on which a target is scored. If we made its split, they are all labelled ones.
+    """The samples on which a target is scored. If we made its split, we score both parts.
 
-    There are none if it has no test labels, or if they have leaked.
+    There are none if the target has no test labels, or if domain.leak says that its split leaks.
     """
     test = join([domain.train, domain.test]) if domain.held_out else domain.test
     return test if test.has_labels and not domain.leak else test[:0]

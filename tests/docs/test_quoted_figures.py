@@ -112,7 +112,8 @@ def test_our_full_runs_are_quoted_from_their_results_and_from_the_paper(column, 
         row = ours["linear"], papers["1"], ours["class_mean"], papers["12"], ours["knn"]
         cells = [f"{figure:.2f}" for figure in row]
         assert cells_after(f"{name}, τ = {tau}") == [*cells, f"{ours['rank']:.0f}"]
-        assert tau or f"is only {ours['r2']:.3f}," in RESULTS
+        if tau == 0:
+            assert f"is only {ours['r2']:.3f}," in RESULTS
         linear.append(cells[:2])
     for whose, cells in zip(["ours", "the paper's"], zip(*linear, strict=True), strict=True):
         assert cells_after(f"{name}, {whose}", README) == list(cells)
